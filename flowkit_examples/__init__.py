@@ -1,0 +1,1 @@
+"""Complete models, built from flowkit's public names: ``cnf_video``, ``vitae`` and ``align``."""
