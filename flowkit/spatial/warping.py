@@ -1,0 +1,160 @@
+"""Resampling signals, images and volumes through a transform."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import grid_sample
+
+from flowkit.spatial._checks import check_sizes, check_tensor, no_autocast, working_dtype
+from flowkit.spatial.base import Diffeomorphism, Family, Layout
+
+_MODES = {"linear": "bilinear", "nearest": "nearest"}
+_PADDINGS = {"border": "border", "constant": "zeros", "reflection": "reflection"}
+_SHAPES = {1: "(B, C, L)", 2: "(B, C, H, W)", 3: "(B, C, D, H, W)"}
+
+
+def warp(
+    images: Tensor,
+    t: Diffeomorphism,
+    *,
+    size: Sequence[int] | None = None,
+    mode: Literal["linear", "nearest"] = "linear",
+    padding: Literal["border", "constant", "reflection"] = "border",
+    fill: float = 0.0,
+) -> Tensor:
+    r"""Move what is at each point p to t(p).
+
+    .. math:: \mathrm{warp}(I, t)(q) = I(t^{-1}(q))
+
+    This is the opposite direction to ``affine_grid``. Resampling loses detail, so compose the
+    transforms first: ``warp(images, t2 @ t1)`` samples once. The coordinates are those of
+    :mod:`flowkit.spatial`.
+
+    Args:
+        images: ``(B, C, L)``, ``(B, C, H, W)`` or ``(B, C, D, H, W)``. Integer and boolean label
+            maps need ``mode="nearest"``.
+        t: The transforms. A batch of 1, here or in ``images``, broadcasts.
+        size: The result's spatial shape; by default, that of the images.
+        mode: The interpolation.
+        padding: What lies outside the image. Warp logits with ``"border"``: a logit of 0 is grey.
+        fill: The value outside, with ``padding="constant"``.
+
+    Returns:
+        ``(B, C, *size)``, in the dtype of the images.
+
+    Example:
+        >>> from flowkit.spatial import AffineExpm
+        >>> one_sample_right = AffineExpm(ndim=1)(torch.tensor([[0.0, 0.5]]))
+        >>> warp(torch.tensor([[[1.0, 2, 3, 4, 5]]]), one_sample_right)
+        tensor([[[1., 1., 2., 3., 4.]]])
+    """
+    layout = _check_images(images, t, mode)
+    _check_options(t.ndim, size, mode, padding, fill)
+    size = tuple(images.shape[2:] if size is None else size)
+    dtype = working_dtype(layout.dtype)
+    with no_autocast(images.device):
+        sources = t.inv._move(_grid(size, dtype, images.device))
+        sources = sources.expand(layout.batch_size, -1, -1).unflatten(1, size)
+        values = images.to(dtype).expand(layout.batch_size, *images.shape[1:])
+        warped = _sample(values, sources, mode, padding)
+        if padding == "constant" and fill != 0:
+            inside = _sample(torch.ones_like(values[:, :1]), sources, mode, padding)
+            warped = warped + fill * (1 - inside)
+    return warped.to(images.dtype)
+
+
+def _check_images(images: Tensor, t: Diffeomorphism, mode: str) -> Layout:
+    check_tensor("images", images)
+    if not isinstance(t, Diffeomorphism):
+        raise TypeError(f"expected a transform, got {type(t).__name__}; pass family(theta)")
+    if images.ndim != t.ndim + 2 or 0 in images.shape[1:]:
+        raise ValueError(
+            f"expected images of shape {_SHAPES[t.ndim]} for a {t.ndim}-D transform, "
+            f"got {tuple(images.shape)}"
+        )
+    if images.is_complex() or not (images.is_floating_point() or mode == "nearest"):
+        raise TypeError(
+            f"expected floating-point images, got {images.dtype}; "
+            'call .float(), or pass mode="nearest" for a map of labels'
+        )
+    # Labels travel as float64, which holds every integer up to 2**53.
+    dtype = images.dtype if images.is_floating_point() else torch.float64
+    return t._layout.joined(Layout(len(images), t.ndim, dtype, images.device), "images")
+
+
+def _check_options(
+    ndim: int, size: Sequence[int] | None, mode: str, padding: str, fill: float
+) -> None:
+    if size is not None:
+        check_sizes("size", size, ndim, least=1)
+    for name, value, choices in ("mode", mode, _MODES), ("padding", padding, _PADDINGS):
+        if value not in choices:
+            raise ValueError(f"expected a {name} among {list(choices)}, got {value!r}")
+    if not math.isfinite(fill):
+        raise ValueError(f"expected a finite fill, got {fill}; warp a mask to mark the outside")
+
+
+def _grid(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The centres of the pixels, ``(1, N, ndim)``, with x varying fastest."""
+    axes = [torch.linspace(-1 if n > 1 else 0, 1, n, dtype=dtype, device=device) for n in size]
+    return torch.stack(torch.meshgrid(axes, indexing="ij")[::-1]).flatten(1).mT[None]
+
+
+def _sample(values: Tensor, sources: Tensor, mode: str, padding: str) -> Tensor:
+    # Kornia takes a third of a second to import, which those who only move points need not pay.
+    from kornia.geometry.transform import remap
+
+    options: dict[str, Any] = {
+        "mode": _MODES[mode],
+        "padding_mode": _PADDINGS[padding],
+        "align_corners": True,
+    }
+    if sources.shape[-1] == 3:
+        return grid_sample(values, sources, **options)
+    if sources.shape[-1] == 2:
+        return remap(values, *sources.unbind(-1), normalized_coordinates=True, **options)
+    x = sources.mT
+    row = remap(values[:, :, None], x, torch.zeros_like(x), normalized_coordinates=True, **options)
+    return row[:, :, 0]
+
+
+class SpatialTransformer(nn.Module):
+    """A layer that reads a transform from its input and warps the input by it.
+
+    From Jaderberg et al., "Spatial Transformer Networks", NeurIPS 2015. The localizer is used as
+    it is given: zero its last layer, and the transformer starts as the identity.
+
+    Args:
+        family: The transforms to choose from.
+        localizer: Maps images to theta, of shape ``(B, family.num_params)``.
+        **warp_options: ``size``, ``mode``, ``padding`` and ``fill``, as in :func:`warp`.
+
+    Example:
+        >>> from flowkit.spatial import AffineExpm
+        >>> localizer = nn.Sequential(nn.Flatten(), nn.Linear(64, 6))
+        >>> layer = SpatialTransformer(AffineExpm(), localizer, size=(4, 4))
+        >>> warped, t = layer(torch.rand(5, 1, 8, 8))
+        >>> warped.shape, t.matrix.shape
+        (torch.Size([5, 1, 4, 4]), torch.Size([5, 3, 3]))
+    """
+
+    def __init__(
+        self, family: Family, localizer: Callable[[Tensor], Tensor], **warp_options: Any
+    ) -> None:
+        super().__init__()
+        if not isinstance(family, Family):
+            raise TypeError(f"expected a family such as AffineExpm(), got {family!r}")
+        # A misspelt option fails here, and not in the first forward pass.
+        options = inspect.signature(warp).bind(None, None, **warp_options)
+        options.apply_defaults()
+        _check_options(family.ndim, **options.kwargs)
+        self.family, self.localizer, self.warp_options = family, localizer, warp_options
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Diffeomorphism]:
+        """``warp(images, t)`` and ``t``."""
+        t = self.family(self.localizer(images))
+        return warp(images, t, **self.warp_options), t
