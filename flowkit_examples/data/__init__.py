@@ -1,0 +1,1 @@
+"""Readers of users' files, loaders of public sets, and procedural sets."""
