@@ -1,0 +1,144 @@
+"""Opening .npy and .npz files without loading them whole or unpickling anything."""
+
+import math
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from flowkit_examples.data.cache import cache_folder, writing
+from flowkit_examples.data.damage import Damaged
+from flowkit_examples.data.listing import natural_key
+
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array on disk, known by its header."""
+
+    path: Path
+    member: str | None
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fortran: bool
+    start: int
+    label: str = ""
+    """What to add to the file's name, where the file holds several arrays of data."""
+    offsets: tuple[int, ...] | None = None
+    """Where each recording starts on the first axis, if they lie end to end, and the last ends."""
+
+    def values(self) -> Iterator[np.ndarray]:
+        """All values, in flat pieces."""
+        with _open(self.path, self.member) as file:
+            file.read(self.start)
+            for done in range(0, size := math.prod(self.shape), _CHUNK):
+                count = min(_CHUNK, size - done)
+                yield np.frombuffer(file.read(count * self.dtype.itemsize), self.dtype, count)
+
+    def mapped(self) -> np.ndarray:
+        """The array, mapped into memory. One from an .npz is first unpacked to a nameless file."""
+        with _open(self.path, self.member) as file:
+            if self.member is None:
+                return self._map(file)
+            with writing():
+                unpacked = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+            with unpacked:
+                while chunk := file.read(_CHUNK):
+                    with writing():
+                        unpacked.write(chunk)
+                        unpacked.flush()
+                return self._map(unpacked)
+
+    def longest(self, steps: int) -> int:
+        """The length of the longest recording, given the size of the time axis."""
+        return max(b - a for a, b in pairwise(self.offsets)) if self.offsets else steps
+
+    def recordings(self, array: np.ndarray, many: bool) -> Iterator[tuple[str, np.ndarray]]:
+        """Each recording, with its name's suffix, in ``array``: these values as ``(N, T, ...)``."""
+        rows = (array[0, a:b] for a, b in pairwise(self.offsets)) if self.offsets else iter(array)
+        for i, row in enumerate(rows):
+            yield f"{self.label}[{i}]" if many or self.offsets else self.label, row
+
+    def _map(self, file: IO[bytes]) -> np.ndarray:
+        order = "F" if self.fortran else "C"
+        return np.asarray(np.memmap(file, self.dtype, "r", self.start, self.shape, order))  # type: ignore[call-overload]
+
+
+def stored_arrays(path: Path) -> list[StoredArray]:
+    """The arrays of data in a file.
+
+    Of an .npz these are the array with the most axes and values, and any others like it in type
+    and number of axes. The rest are taken to be labels.
+    """
+    with path.open("rb") as file:
+        packed = file.read(2) == b"PK"
+    if packed:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                sizes = {i.filename: i.file_size for i in archive.infolist()}
+        except zipfile.BadZipFile as error:
+            raise Damaged("the archive is cut short or damaged") from error
+        names = sorted((name for name in sizes if name.endswith(".npy")), key=natural_key)
+        found = [_header(path, name, sizes[name]) for name in names]
+    else:
+        found = [_header(path, None, path.stat().st_size)]
+    numeric = [array for array in found if array.dtype.kind in "buif" and math.prod(array.shape)]
+    if not numeric:
+        if any(array.dtype.hasobject for array in found):
+            raise Damaged("it holds Python objects, which are never unpickled; save plain numbers")
+        raise Damaged("it holds no real numbers")
+    index = next((array for array in numeric if array.member == "offsets.npy"), None)
+    main = max(
+        numeric, key=lambda array: (array is not index, len(array.shape), math.prod(array.shape))
+    )
+    if index is not None:
+        return [replace(main, offsets=_offsets(index, main))]
+    alike = [a for a in numeric if (len(a.shape), a.dtype) == (len(main.shape), main.dtype)]
+    if len(alike) == 1:
+        return alike
+    return [replace(array, label="/" + str(array.member).removesuffix(".npy")) for array in alike]
+
+
+@contextmanager
+def _open(path: Path, member: str | None) -> Iterator[IO[bytes]]:
+    if member is None:
+        with path.open("rb") as file:
+            yield file
+    else:
+        with zipfile.ZipFile(path) as archive, archive.open(member) as packed:
+            yield packed
+
+
+def _header(path: Path, member: str | None, size: int) -> StoredArray:
+    with _open(path, member) as file:
+        try:
+            if np.lib.format.read_magic(file) == (1, 0):
+                shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
+        except ValueError as error:
+            raise Damaged("not a NumPy array, or its header is damaged") from error
+        start = file.tell()
+    if not dtype.hasobject and start + math.prod(shape) * dtype.itemsize > size:
+        raise Damaged(f"the array is cut short, at {size:,} bytes")
+    return StoredArray(path, member, shape, dtype, fortran, start)
+
+
+def _offsets(index: StoredArray, main: StoredArray) -> tuple[int, ...]:
+    offsets = np.concatenate(list(index.values())).astype(np.int64)
+    rows = main.shape[0] if main.shape else 0
+    if (
+        index.dtype.kind not in "ui"
+        or offsets[0] != 0
+        or offsets[-1] != rows
+        or (np.diff(offsets) < 0).any()
+    ):
+        raise Damaged(f"expected its offsets to be whole numbers that rise from 0 to {rows}")
+    return tuple(offsets.tolist())

@@ -1,0 +1,184 @@
+"""Reading WAV and FLAC files, as samples or as log-mel spectrograms."""
+
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import IO
+
+import av
+import numpy as np
+import torch
+from av.container import InputContainer
+from torch import Tensor
+
+from flowkit_examples.data import cache
+from flowkit_examples.data.cache import Header, Plan, Writer
+from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, reason
+from flowkit_examples.data.limits import check_frames
+from flowkit_examples.data.listing import (
+    SOUNDS,
+    PathLike,
+    existing,
+    is_stray,
+    list_files,
+    natural_key,
+    nothing_found,
+    stamp,
+    suffix,
+)
+from flowkit_examples.data.media import open_media
+from flowkit_examples.data.mel import HOP_SECONDS, LogMel
+from flowkit_examples.data.sequences import Clips, check_clip_length
+from flowkit_examples.errors import InputError
+
+
+def read_audio(path: PathLike, *, rate: int | None = None) -> tuple[Tensor, int]:
+    """Read a WAV or FLAC file as the mean of its channels, with full scale at ±1.
+
+    Args:
+        path: The file.
+        rate: Samples in a second. By default, the file's own.
+
+    Returns:
+        The float32 samples, and their rate.
+    """
+    if rate is not None:
+        _check_rate(rate)
+    path = existing(path)
+    try:
+        with path.open("rb") as file, _open(file) as (container, stream):
+            rate = rate or stream.rate
+            return torch.from_numpy(np.concatenate(list(_samples(container, stream, rate)))), rate
+    except DECODING_ERRORS as error:
+        raise InputError(f"cannot read {path} ({reason(error)})") from error
+
+
+def read_spectrograms(
+    path: PathLike,
+    *,
+    frames: int | None = None,
+    rate: int = 8000,
+    bands: int = 40,
+    skip_damaged: bool = False,
+) -> Clips:
+    """Read sounds as log-mel spectrograms: float32 clips ``(T, bands)``, a frame every 16 ms.
+
+    Args:
+        path: A WAV or FLAC file, or a folder or .zip that holds them at any depth.
+        frames: Cut each sound into clips of this length, as `read_clips` does.
+        rate: Every sound is resampled to this rate first, so its own makes no difference.
+        bands: The number of mel bands, which reach up to 0.45 times ``rate``.
+        skip_damaged: Leave out damaged files, with a warning that names each.
+    """
+    check_clip_length(frames)
+    _check_rate(rate)
+    analysis, path = LogMel(rate, bands), existing(path)
+    with ExitStack() as stack:
+        archive = None
+        if path.is_file() and suffix(path) == ".zip":
+            try:
+                archive = stack.enter_context(zipfile.ZipFile(path))
+            except DECODING_ERRORS as error:
+                raise InputError(f"cannot read {path} ({reason(error)}); replace it") from error
+            members = {name for name in archive.namelist() if not is_stray(name.removeprefix("./"))}
+            root, names = path, sorted((n for n in members if suffix(n) in SOUNDS), key=natural_key)
+        else:
+            root, names = list_files(path, SOUNDS)
+        if not names:
+            raise nothing_found(path, "sounds", SOUNDS)
+        reader = _Reader(root, names, archive, analysis)
+        return Clips(cache.load(path, ["mel", rate, bands], reader, skip_damaged), names, frames)
+
+
+@dataclass
+class _Reader:
+    root: Path
+    names: list[str]
+    archive: zipfile.ZipFile | None
+    analysis: LogMel
+
+    def stamp(self, name: str) -> str:
+        if self.archive is None:
+            return stamp(self.root / name)
+        info = self.archive.getinfo(name)
+        return f"{info.file_size} {info.CRC}"
+
+    def probe(self, name: str) -> Header:
+        with self._file(name) as file, _open(file) as (container, _):
+            frames = int((container.duration or 0) / av.time_base / HOP_SECONDS)
+        check_frames(self.root / name, frames)
+        return Header((self.analysis.bands,), frames)
+
+    def plan(self, headers: dict[str, Header]) -> Plan:
+        return {"shape": [self.analysis.bands], "dtype": "float32"}
+
+    def decode(self, name: str, plan: Plan, out: Writer) -> None:
+        with self._file(name) as file, _open(file) as (container, stream):
+            for block in self.analysis(_samples(container, stream, self.analysis.rate)):
+                out.write(block)
+        out.end(rate=self.analysis.rate / self.analysis.hop)
+
+    def _file(self, name: str) -> IO[bytes]:
+        if self.archive is None:
+            return (self.root / name).open("rb")
+        try:
+            return self.archive.open(name)
+        except RuntimeError as error:
+            raise Damaged("it is encrypted or packed in an unusual way; unpack it") from error
+
+
+def _check_rate(rate: int) -> None:
+    if not isinstance(rate, Integral) or not 1000 <= rate <= 768_000:
+        raise InputError(f"expected a whole sample rate from 1000 to 768000, got {rate}")
+
+
+@contextmanager
+def _open(file: IO[bytes]) -> Iterator[tuple[InputContainer, av.AudioStream]]:
+    with open_media(file, "a WAV or FLAC sound") as container:
+        if not container.streams.audio or container.streams.audio[0].codec_context is None:
+            raise Damaged("it has no sound that FFmpeg can decode")
+        yield container, container.streams.audio[0]
+
+
+def _samples(container: InputContainer, stream: av.AudioStream, rate: int) -> Iterator[np.ndarray]:
+    pieces = _mono(container, stream)
+    return pieces if rate == stream.rate else _resampled(pieces, stream.rate, rate)
+
+
+def _mono(container: InputContainer, stream: av.AudioStream) -> Iterator[np.ndarray]:
+    count = 0
+    for frame in container.decode(stream):
+        values = frame.to_ndarray()
+        channels = values if frame.format.is_planar else values.reshape(frame.samples, -1).T
+        mono = channels.mean(0, dtype=np.float64)
+        if values.dtype.kind != "f":
+            mono = mono / 2 ** (8 * values.itemsize - 1) - (values.dtype.kind == "u")
+        if not np.isfinite(mono).all():
+            raise Damaged("it holds NaN or infinite samples")
+        count += len(mono)
+        yield mono.astype(np.float32)
+    if count == 0:
+        raise Damaged("it holds no samples")
+    if container.format.name == "flac" and count < (stream.duration or 0):
+        raise Damaged(f"it has only {count:,} of its {stream.duration:,} samples")
+
+
+def _resampled(pieces: Iterable[np.ndarray], source: int, target: int) -> Iterator[np.ndarray]:
+    resampler = av.AudioResampler("flt", "mono", target)
+    read = written = 0
+
+    def convert(piece: np.ndarray) -> np.ndarray:
+        frame = av.AudioFrame.from_ndarray(piece[None], "flt", "mono")
+        frame.sample_rate = source
+        return np.concatenate([piece[:0], *(f.to_ndarray()[0] for f in resampler.resample(frame))])
+
+    for piece in pieces:
+        read += len(piece)
+        written += len(converted := convert(piece))
+        yield converted
+    # Silence pushes out what the filter holds, which a flush fails to do for a very short sound.
+    silence = np.zeros(256 * max(1, source // target), np.float32)
+    yield convert(silence)[: max(1, round(read * target / source)) - written]

@@ -1,0 +1,289 @@
+"""Decoding files once, into one memory-mapped file for each path and choice of options.
+
+An entry holds all frames back to back, then its index as JSON, then the index's length. When some
+files change, a new entry takes the frames of the others from the old one and replaces it
+atomically, so a process that has the old one open is not disturbed.
+"""
+
+import hashlib
+import json
+import logging
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, reason
+from flowkit_examples.data.limits import check_frames
+from flowkit_examples.errors import InputError
+from flowkit_examples.files import PARTIAL, atomic
+
+# Raise this whenever the same file and options would decode to other frames.
+_VERSION = 1
+_BLOCK_BYTES = 2**22
+
+logger = logging.getLogger(__name__)
+
+
+class Header(NamedTuple):
+    """What a quick look at a file shows."""
+
+    shape: tuple[int, ...]
+    """The shape of one frame."""
+    frames: int = 0
+    """About how many frames will be stored, or 0 if the file does not say."""
+    levels: tuple[str, float] | None = None
+    """For an array of pictures, its type and its greatest value."""
+    columns: tuple[str, ...] = ()
+    """For a table with a header, the names of its columns of numbers."""
+
+
+Plan = dict[str, Any]
+"""What a reader settles from all the headers: the ``shape`` and ``dtype`` of a frame, at least."""
+
+
+@dataclass
+class Index:
+    """What an entry holds. A file gives any number of recordings, and a damaged one none."""
+
+    plan: Plan
+    stamps: list[int] = field(default_factory=list)  # one for each file
+    counts: list[int] = field(default_factory=list)
+    suffixes: list[str] = field(default_factory=list)  # one for each recording
+    lengths: list[int] = field(default_factory=list)
+    rates: list[float | None] = field(default_factory=list)
+    damage: dict[str, str] = field(default_factory=dict)  # by file name
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+class Entry(NamedTuple):
+    frames: np.ndarray
+    contents: Index
+
+
+class Writer:
+    """Where a reader puts the frames of one file."""
+
+    def __init__(self, file: IO[bytes], plan: Plan, path: Path) -> None:
+        self.recordings: list[tuple[str, int, float | None]] = []
+        self.note = ""
+        """What the user should be told about this file, each time that it is read."""
+        self._file, self._plan, self._path, self._length = file, plan, path, 0
+
+    def write(self, frames: np.ndarray) -> None:
+        """Add frames, stacked along the first axis, to the current recording."""
+        if list(frames.shape[1:]) != self._plan["shape"]:
+            raise Damaged(f"expected frames of shape {self._plan['shape']}, got {frames.shape[1:]}")
+        self._length += len(frames)
+        check_frames(self._path, self._length)
+        with writing():
+            self._file.write(np.ascontiguousarray(frames, self._plan["dtype"]).data)
+
+    def end(self, suffix: str = "", rate: float | None = None) -> None:
+        """Close the current recording, whose name is the file's with ``suffix`` added."""
+        if self._length:
+            self.recordings.append((suffix, self._length, rate))
+        self._length = 0
+
+
+class Reader(Protocol):
+    """How to decode one kind of data. Files are known by their names under ``root``."""
+
+    root: Path
+    names: list[str]
+
+    def stamp(self, name: str) -> str:
+        """Text that changes whenever the file does."""
+
+    def probe(self, name: str) -> Header:
+        """Look at a file quickly, and refuse it if it is past a limit."""
+
+    def plan(self, headers: dict[str, Header]) -> Plan:
+        """Settle what the frames of all files become."""
+
+    def decode(self, name: str, plan: Plan, out: Writer) -> None:
+        """Write the file's recordings."""
+
+
+def cache_folder() -> Path:
+    """``FLOWKIT_CACHE`` if it is set, or else ``flowkit`` in the user's cache folder."""
+    if chosen := os.environ.get("FLOWKIT_CACHE"):
+        return Path(chosen).expanduser()
+    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "flowkit"
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """Report a failure as the cache folder's, so that no data file is blamed for it."""
+    try:
+        yield
+    except OSError as error:
+        raise _unwritable(reason(error)) from error
+
+
+def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Slices of a few megabytes along the first axis, so that no array is ever loaded whole."""
+    rows = max(1, _BLOCK_BYTES // max(1, array[:1].size * max(array.itemsize, 4)))
+    return (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def load(path: Path, options: Sequence[object], reader: Reader, skip_damaged: bool) -> Entry:
+    """The frames of the reader's files, decoded now only if the cache lacks them."""
+    folder = cache_folder() / f"{_digest(repr((_VERSION, path.resolve(), *options))):016x}"
+    stamps = [_digest(f"{name} {reader.stamp(name)}") for name in reader.names]
+
+    def serves(entry: Entry) -> bool:
+        # Before damage stops a run, the file gets another try: a network drive may be back.
+        return entry.contents.stamps == stamps and (skip_damaged or not entry.contents.damage)
+
+    entry = _open(folder / "frames")
+    if entry is None or not serves(entry):
+        with writing():
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / "lock"):
+                entry = _open(folder / "frames")  # Another process may have done the work.
+                if entry is None or not serves(entry):
+                    for leftover in folder.glob(f"{PARTIAL}*"):
+                        leftover.unlink()
+                    entry = _build(folder / "frames", reader, stamps, entry, skip_damaged)
+    _report(reader, entry.contents, skip_damaged)
+    return entry
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(os.fsencode(text), digest_size=8).digest())
+
+
+def _unwritable(why: str) -> InputError:
+    return InputError(
+        f"cannot write to the cache folder {cache_folder()} ({why}); "
+        "free some space there, or set FLOWKIT_CACHE to another folder"
+    )
+
+
+def _open(path: Path) -> Entry | None:
+    """The entry at ``path``, or None if there is none or it is not whole."""
+    try:
+        with path.open("rb") as file:
+            file.seek(-8, os.SEEK_END)
+            length = int.from_bytes(file.read(8))
+            end = file.seek(-8 - length, os.SEEK_END)
+            index = Index(**json.loads(file.read(length)))
+            shape = (sum(index.lengths), *index.plan["shape"])
+            frames = np.memmap(file, np.uint8, "r")[:end].view(index.plan["dtype"]).reshape(shape)
+    except (OSError, OverflowError, TypeError, ValueError):
+        return None
+    return Entry(np.asarray(frames), index)
+
+
+@contextmanager
+def _noting_damage(name: str, damage: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except DECODING_ERRORS as error:
+        damage[name] = reason(error)
+
+
+def _progress(names: list[str], verb: str) -> Iterator[str]:
+    return iter(tqdm(names, verb, unit="file", delay=2, leave=False, disable=None))
+
+
+def _survey(reader: Reader, skip_damaged: bool) -> tuple[Index, int]:
+    """An empty index with the plan and the damage that headers show, and the bytes to come."""
+    headers: dict[str, Header] = {}
+    distinct: dict[Header, Header] = {}  # A million like images share one header.
+    damage: dict[str, str] = {}
+    for name in _progress(reader.names, "checking"):
+        with _noting_damage(name, damage):
+            header = reader.probe(name)
+            headers[name] = distinct.setdefault(header, header)
+    _check_damage(reader, damage, skip_damaged)
+    plan = reader.plan(headers)
+    frame_bytes = math.prod(plan["shape"]) * np.dtype(plan["dtype"]).itemsize
+    return Index(plan, damage=damage), frame_bytes * sum(h.frames for h in headers.values())
+
+
+def _build(
+    path: Path, reader: Reader, stamps: list[int], old: Entry | None, skip_damaged: bool
+) -> Entry:
+    index, needed = _survey(reader, skip_damaged)
+    if needed > (free := shutil.disk_usage(path.parent).free):
+        raise _unwritable(f"the frames take {needed / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free")
+    earlier = _Earlier(old) if old and old.contents.plan == index.plan else None
+    index.stamps = stamps
+    with atomic(path) as partial, partial.open("wb") as file:
+        for name, stamp in zip(_progress(reader.names, "reading"), stamps, strict=True):
+            start, out = file.tell(), Writer(file, index.plan, reader.root / name)
+            if name not in index.damage and not (earlier and earlier.copy(name, stamp, out)):
+                with _noting_damage(name, index.damage):
+                    reader.decode(name, index.plan, out)
+                    if not out.recordings:
+                        raise Damaged("it holds no frames")
+            if name in index.damage:
+                file.truncate(file.seek(start))
+                out.recordings.clear()
+            elif out.note:
+                index.notes[name] = out.note
+            index.counts.append(len(out.recordings))
+            for suffix, length, rate in out.recordings:
+                index.suffixes.append(suffix)
+                index.lengths.append(length)
+                index.rates.append(rate)
+        file.write(file.write(json.dumps(vars(index)).encode()).to_bytes(8))
+    if (entry := _open(path)) is None:
+        raise _unwritable("what was written there cannot be mapped into memory")
+    return entry
+
+
+class _Earlier:
+    """An outdated entry, which still has the frames of the files that did not change."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.frames, self.index = entry
+        self.starts = [0, *accumulate(self.index.lengths)]
+        spans = pairwise([0, *accumulate(self.index.counts)])
+        self.spans = dict(zip(self.index.stamps, spans, strict=True))
+
+    def copy(self, name: str, stamp: int, out: Writer) -> bool:
+        for i in range(*self.spans.get(stamp, (0, 0))):
+            for block in blocks(self.frames[self.starts[i] : self.starts[i + 1]]):
+                out.write(block)
+            out.end(self.index.suffixes[i], self.index.rates[i])
+            out.note = self.index.notes.get(name, "")
+        return bool(out.recordings)
+
+
+def _check_damage(reader: Reader, damage: dict[str, str], skip_damaged: bool) -> None:
+    others = len(damage) < len(reader.names)
+    if not damage or (skip_damaged and others):
+        return
+    named = [f"{reader.root / name} ({why})" for name, why in list(damage.items())[:10]]
+    more = f" and {len(damage) - len(named)} more" if len(damage) > len(named) else ""
+    them = "it" if len(damage) == 1 else "them"
+    remedy = f"replace {them}" + (f", or pass --skip-damaged to leave {them} out" if others else "")
+    raise InputError(f"cannot read {', '.join(named)}{more}; {remedy}".replace("\n", r"\n"))
+
+
+def _report(reader: Reader, index: Index, skip_damaged: bool) -> None:
+    _check_damage(reader, index.damage, skip_damaged)
+    for name, why in index.damage.items():
+        logger.warning("skipped %s (%s)", reader.root / name, why)
+    alike: dict[str, list[str]] = {}
+    for name, note in index.notes.items():
+        alike.setdefault(note, []).append(name)
+    for note, names in alike.items():
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        logger.warning("%s%s: %s", reader.root / names[0], more, note)

@@ -1,0 +1,72 @@
+"""Telling video, audio and vectors apart, so that one ``--data`` flag serves all three."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+from flowkit_examples.data.array import stored_arrays
+from flowkit_examples.data.damage import DECODING_ERRORS
+from flowkit_examples.data.listing import (
+    ARRAYS,
+    IMAGES,
+    SOUNDS,
+    TABLES,
+    VIDEOS,
+    PathLike,
+    existing,
+    list_files,
+    nothing_found,
+    suffix,
+)
+
+Kind = Literal["video", "audio", "vectors"]
+
+
+def kind_of(path: PathLike, *, layout: str | None = None) -> Kind:
+    """Which reader suits a path: `read_clips`, `read_spectrograms` or `read_vectors`.
+
+    A folder with any video in it is video. Otherwise the commonest kind of file decides, so that a
+    cover picture or a table of labels does not. Arrays go by ``layout`` if it is given, and
+    otherwise by their shape and type.
+    """
+    path = existing(path)
+    if path.is_file() and suffix(path) == ".zip":
+        return "audio"
+    root, names = list_files(path, known := VIDEOS + IMAGES + SOUNDS + ARRAYS + TABLES)
+    if not names:
+        raise nothing_found(path, "videos, frames, sounds, arrays or tables", known)
+    if any(suffix(name) in VIDEOS and suffix(name) != ".gif" for name in names):
+        return "video"
+    arrays = [name for name in names if suffix(name) in ARRAYS]
+    of_arrays: Kind = "video"
+    if layout is not None:
+        of_arrays = "video" if "H" in layout.upper() else "vectors"
+    elif seen := {holds_pictures(root / name, len(arrays) == 1) for name in arrays[:16]} - {None}:
+        of_arrays = "video" if True in seen else "vectors"
+    kinds: dict[str, Kind] = {
+        **dict.fromkeys(SOUNDS, "audio"),
+        **dict.fromkeys(ARRAYS, of_arrays),
+        **dict.fromkeys(TABLES, "vectors"),
+    }
+    # Tables often come with other data, one for each recording, and so count for less.
+    votes: Counter[Kind] = Counter()
+    for name in names:
+        votes[kinds.get(suffix(name), "video")] += 1 if suffix(name) in TABLES else 3
+    order: tuple[Kind, ...] = ("audio", "vectors", "video")
+    return max(order, key=votes.__getitem__)
+
+
+def holds_pictures(path: Path, alone: bool = False) -> bool | None:
+    """Whether an array file looks like frames rather than vectors; None if it cannot be read."""
+    try:
+        stored = stored_arrays(path)[0]
+    except DECODING_ERRORS:
+        return None
+    if len(stored.shape) != 3:
+        return len(stored.shape) > 3
+    _, height, width = stored.shape
+    if stored.dtype.kind in "bu":
+        return width > 4
+    # Three axes of floats are (T, H, W), a skeleton's (T, joints, 3), or a whole set's (N, T, D).
+    one_recording = stored.offsets is not None or not alone
+    return min(height, width) >= 16 and (one_recording or height == width)

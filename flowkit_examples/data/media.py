@@ -1,0 +1,29 @@
+"""Opening a video or sound file with FFmpeg, which is given that file and nothing else."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import av
+from av.container import InputContainer
+
+from flowkit_examples.data.damage import Damaged, check_complete
+
+# FFmpeg goes by content, so a playlist named x.mp4 would lead it to other files or to the network.
+_OPTIONS = {
+    "format_whitelist": "mov,avi,matroska,mpeg,mpegvideo,mpegts,asf,flv,ogg,yuv4mpegpipe,h264,hevc,"
+    "wav,w64,flac",
+    "protocol_whitelist": "none",
+}
+
+
+@contextmanager
+def open_media(file: IO[bytes], kind: str) -> Iterator[InputContainer]:
+    """The container in ``file``; ``kind`` is what to call it if it is none."""
+    check_complete(file)
+    try:
+        container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace")
+    except (av.FFmpegError, OSError) as error:
+        raise Damaged(f"not {kind}, or its header is damaged") from error
+    with container:
+        yield container

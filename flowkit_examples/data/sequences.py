@@ -1,0 +1,122 @@
+"""What the readers return: views of a cache entry, which hand out tensors on demand."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import overload
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from flowkit_examples.data.cache import Entry, Index
+from flowkit_examples.errors import InputError
+
+
+class _Items(Sequence[Tensor]):
+    def __init__(self, entry: Entry) -> None:
+        self._frames = entry.frames
+        self.names: list[str] = []
+        self.shape: tuple[int, ...] = entry.frames.shape[1:]
+        self.skipped = list(entry.contents.damage)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @overload
+    def __getitem__(self, index: int) -> Tensor: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Tensor]: ...
+    def __getitem__(self, index: int | slice) -> Tensor | list[Tensor]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        # A copy, because the map is read-only and a tensor is not.
+        return torch.from_numpy(self._frames[self._rows(range(len(self))[index])].copy())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)} items, frames of shape {self.shape})"
+
+    def _rows(self, index: int) -> int | slice:
+        return index
+
+
+class Images(_Items):
+    """A sequence of uint8 images ``(C, H, W)``, read from disk on demand.
+
+    Attributes:
+        names: Each image's file, relative to the path that was read, in natural order. Row 3 of
+            an array, or page 3 of a TIFF stack, is ``faces.npy[3]``.
+        shape: ``(C, H, W)``.
+        skipped: The damaged files that were left out.
+    """
+
+    def __init__(self, entry: Entry, files: Sequence[str]) -> None:
+        super().__init__(entry)
+        for source, length in _recordings(entry.contents, files):
+            self.names += [source] if length == 1 else (f"{source}[{i}]" for i in range(length))
+
+    def frames(self, indices: ArrayLike) -> Tensor:
+        """The images at these indices as one batch, ``(len(indices), C, H, W)``."""
+        return torch.from_numpy(self._frames.take(np.asarray(indices, np.int64), axis=0))
+
+
+class Clips(_Items):
+    """A sequence of clips ``(T, *shape)``, read from disk on demand.
+
+    Attributes:
+        sources: The recording that each clip is from: a file or a folder of frames, relative to
+            the path that was read, or a row of an array, such as ``moves.npy[3]``.
+        names: The source, with the frames added where a clip is a part of it: ``a.mp4[16:32]``.
+        starts: Each clip's first frame in its source.
+        lengths: Each clip's number of frames.
+        shape: The shape of one frame: ``(C, H, W)`` for video, and otherwise ``(D,)``.
+        fps: The median frame rate of the sources, or None if none of them has one.
+        skipped: The damaged files that were left out.
+    """
+
+    def __init__(self, entry: Entry, files: Sequence[str], frames: int | None) -> None:
+        super().__init__(entry)
+        rates = [rate for rate in entry.contents.rates if rate]
+        self.fps = statistics.median_low(rates) if rates else None
+        self.sources: list[str] = []
+        self.starts: list[int] = []
+        self.lengths: list[int] = []
+        rows, row = [], 0
+        for source, total in _recordings(entry.contents, files):
+            length = min(frames or total, total)
+            for start in range(0, total - length + 1, length):
+                whole = length == total
+                self.names.append(source if whole else f"{source}[{start}:{start + length}]")
+                self.sources.append(source)
+                self.starts.append(start)
+                self.lengths.append(length)
+                rows.append(row + start)
+            row += total
+        self._first_rows = np.array(rows)
+        self._first_indices = np.cumsum([0, *self.lengths])
+
+    def frames(self, indices: ArrayLike) -> Tensor:
+        """Single frames, ``(len(indices), *shape)``, counted through all the clips in order."""
+        flat, total = np.asarray(indices, np.int64), self._first_indices[-1]
+        if flat.size and not 0 <= flat.min() <= flat.max() < total:
+            raise IndexError(
+                f"expected indices from 0 to {total - 1}, got {flat.min()} to {flat.max()}"
+            )
+        clips = np.searchsorted(self._first_indices, flat, side="right") - 1
+        rows = self._first_rows[clips] + flat - self._first_indices[clips]
+        return torch.from_numpy(self._frames.take(rows, axis=0))
+
+    def _rows(self, index: int) -> slice:
+        return slice(self._first_rows[index], self._first_rows[index] + self.lengths[index])
+
+
+def check_clip_length(frames: int | None) -> None:
+    if frames is not None and (not isinstance(frames, Integral) or frames < 1):
+        raise InputError(f"expected --frames to be a whole number, 1 or more, got {frames}")
+
+
+def _recordings(index: Index, files: Sequence[str]) -> Iterator[tuple[str, int]]:
+    owners = (file for file, count in zip(files, index.counts, strict=True) for _ in range(count))
+    for file, suffix, length in zip(owners, index.suffixes, index.lengths, strict=True):
+        yield file + suffix, length

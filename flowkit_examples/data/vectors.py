@@ -1,0 +1,154 @@
+"""Reading sequences of vectors, such as skeletons and sensor logs."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from flowkit_examples.data import cache
+from flowkit_examples.data.array import StoredArray, stored_arrays
+from flowkit_examples.data.cache import Header, Plan, Writer, blocks
+from flowkit_examples.data.damage import Damaged
+from flowkit_examples.data.layout import arranged, check_axes, given_layout
+from flowkit_examples.data.limits import MAX_FEATURES, check_frames
+from flowkit_examples.data.listing import (
+    ARRAYS,
+    TABLES,
+    PathLike,
+    existing,
+    list_files,
+    nothing_found,
+    stamp,
+    suffix,
+)
+from flowkit_examples.data.sequences import Clips, check_clip_length
+from flowkit_examples.data.tables import read_table
+from flowkit_examples.errors import InputError
+
+
+def read_vectors(
+    path: PathLike,
+    *,
+    frames: int | None = None,
+    layout: str | None = None,
+    skip_damaged: bool = False,
+) -> Clips:
+    """Read sequences of vectors, into float32 clips ``(T, D)``.
+
+    Args:
+        path: An ``(N, T, D)`` or ``(T, D)`` array, an .npz whose ``offsets`` say where each
+            sequence starts, a CSV or TSV table with a row for each time step, or a folder of these.
+        frames: Cut each sequence into clips of this length, as `read_clips` does.
+        layout: The axes of arrays, such as ``"NDT"``. Several D axes are flattened into one.
+        skip_damaged: Leave out damaged files, with a warning that names each.
+    """
+    check_clip_length(frames)
+    layout, path = given_layout(layout, "NTD", "T"), existing(path)
+    root, names = list_files(path, ARRAYS + TABLES)
+    if path.is_dir():
+        # Tables beside arrays describe them, and so does a file that is named for labels.
+        names = [name for name in names if Path(name).stem.lower() != "labels"]
+        arrays = [name for name in names if suffix(name) in ARRAYS]
+        names = (
+            arrays
+            if 3 * len(arrays) >= len(names) - len(arrays)
+            else [n for n in names if suffix(n) in TABLES]
+        )
+    if not names:
+        raise nothing_found(path, "arrays or tables", ARRAYS + TABLES)
+    reader = _Reader(root, names, layout)
+    return Clips(cache.load(path, ["vectors", layout], reader, skip_damaged), names, frames)
+
+
+@dataclass
+class _Reader:
+    root: Path
+    names: list[str]
+    layout: str | None
+
+    def stamp(self, name: str) -> str:
+        return stamp(self.root / name)
+
+    def probe(self, name: str) -> Header:
+        path, frames, widths = self.root / name, 0, set()
+        if suffix(name) not in ARRAYS:
+            steps, columns = _table(path)
+            return Header(steps.shape[1:], len(steps), columns=columns)
+        for stored in stored_arrays(path):
+            axes = list(zip(self._layout(stored), stored.shape, strict=True))
+            width = math.prod(size for letter, size in axes if letter == "D")
+            if width > MAX_FEATURES:
+                raise InputError(
+                    f"{path}: expected at most {MAX_FEATURES:,} numbers in a time step, got "
+                    f"{width:,}; if its axes are in another order, name them with --layout"
+                )
+            check_frames(path, stored.longest(dict(axes)["T"]))
+            frames += math.prod(stored.shape) // width
+            widths.add(width)
+        if len(widths) > 1:
+            raise Damaged(f"its arrays differ in width: {sorted(widths)}")
+        return Header((widths.pop(),), frames)
+
+    def plan(self, headers: dict[str, Header]) -> Plan:
+        shape = Counter(header.shape for header in headers.values()).most_common(1)[0][0]
+        columns = next((h.columns for h in headers.values() if h.shape == shape and h.columns), ())
+        return {"shape": list(shape), "dtype": "float32", "columns": list(columns)}
+
+    def decode(self, name: str, plan: Plan, out: Writer) -> None:
+        path, (width,) = self.root / name, plan["shape"]
+        if suffix(name) not in ARRAYS:
+            steps, columns = _table(path)
+            if len(set(columns)) == len(columns) == width and set(columns) == set(plan["columns"]):
+                steps = steps[:, [columns.index(column) for column in plan["columns"]]]
+            elif columns and list(columns) != plan["columns"]:
+                out.note = "the columns are named unlike the first table's, and are taken in order"
+            _write(steps, "", width, out)
+            return
+        for stored in stored_arrays(path):
+            layout = self._layout(stored)
+            array = arranged(stored.mapped(), layout, "NTD")
+            for label, steps in stored.recordings(array, "N" in layout):
+                _write(steps, label, width, out)
+
+    def _layout(self, stored: StoredArray) -> str:
+        if self.layout is not None:
+            return check_axes(stored, self.layout)
+        if not stored.shape:
+            raise Damaged("it holds a single number")
+        # Among many, an array of (T, joints, 2 or 3) is one skeleton's recording.
+        among_many = len(self.names) > 1 or stored.label != ""
+        skeleton = among_many and len(stored.shape) == 3 and stored.shape[2] in (2, 3)
+        single = stored.offsets or len(stored.shape) < 3 or skeleton
+        return ("T" if single else "NT").ljust(len(stored.shape), "D")
+
+
+def _table(path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
+    """A table's numbers, and the names of their columns if it has a header."""
+    try:
+        table = read_table(path)
+        columns = table.numeric_columns()
+        names = tuple(table.header[i].casefold() for i in columns) if table.header else ()
+        return table.matrix(columns), names
+    except InputError as error:
+        raise Damaged(str(error).replace(str(path), "").lstrip(":, ")) from error
+
+
+def _write(steps: np.ndarray, label: str, width: int, out: Writer) -> None:
+    if (found := math.prod(steps.shape[1:])) != width:
+        raise Damaged(f"it has {found} numbers in a time step, and most files have {width}")
+    done, padding = 0, False
+    for block in blocks(steps):
+        with np.errstate(over="ignore"):
+            values = block.reshape(len(block), width).astype(np.float32)
+        # Steps of NaN alone at the end are padding, which gives sequences of many lengths one shape.
+        blank = np.isnan(values).all(1)
+        real = 0 if padding else int(blank.argmax()) if blank.any() else len(values)
+        sound = np.concatenate([np.isfinite(values[:real]).all(1), blank[real:]])
+        if not sound.all():
+            where = f"time step {done + sound.argmin()}" + (f" of {label}" if label else "")
+            raise Damaged(f"a value is missing or infinite at or just before {where}")
+        out.write(values[:real])
+        done, padding = done + len(values), real < len(values)
+    out.end(label)

@@ -1,0 +1,147 @@
+"""Decoding a video file to what a player shows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
+from av.stream import Disposition
+from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from PIL import Image
+
+from flowkit_examples.data.cache import Header, Writer
+from flowkit_examples.data.damage import Damaged
+from flowkit_examples.data.framing import Framing
+from flowkit_examples.data.limits import check_frames, check_pixels
+from flowkit_examples.data.media import open_media
+from flowkit_examples.data.timing import play
+
+# Without the last two, FFmpeg's conversion to RGB is darker by a level or two.
+_SCALING = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+# By the signs of a, b, c and d in the display matrix, which takes (x, y) to (ax + cy, bx + dy).
+_TURNS = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+def probe_video(path: Path, fps: float | None) -> Header:
+    with _open(path) as (container, stream):
+        seconds = float((stream.duration or 0) * (stream.time_base or 0))
+        seconds = seconds or (container.duration or 0) / av.time_base
+        if fps:
+            frames = int(seconds * fps)
+        else:
+            frames = stream.frames or int(seconds * (stream.average_rate or 0))
+        check_frames(path, frames)
+        for frame in container.decode(stream):
+            view = _View(stream, frame)
+            return Header((3, *view.size(frame)), frames)
+    raise Damaged("it holds no frames")
+
+
+def decode_video(path: Path, framing: Framing, fps: float | None, out: Writer) -> None:
+    with _open(path) as (container, stream):
+        view = None
+
+        def convert(frame: av.VideoFrame) -> np.ndarray:
+            nonlocal view
+            view = view or _View(stream, frame)
+            return view.fit(frame, framing)
+
+        play(_shown(container, stream), convert, fps, out)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    with path.open("rb") as file, open_media(file, "a video") as container:
+        streams = [
+            s for s in container.streams.video if not s.disposition & Disposition.attached_pic
+        ]
+        if not streams:
+            raise Damaged("it has no video track")
+        stream = max(streams, key=lambda s: bool(s.disposition & Disposition.default))
+        if stream.codec_context is None:
+            raise Damaged("FFmpeg has no decoder for its video track")
+        check_pixels(path, stream.height, stream.width)
+        # With more threads, H.264 leaves the frames that it had to patch up unmarked.
+        stream.thread_count = 1
+        yield container, stream
+
+
+def _shown(
+    container: InputContainer, stream: av.VideoStream
+) -> Iterator[tuple[av.VideoFrame, float]]:
+    """Each frame, with the seconds until the next."""
+    tick = float(stream.time_base or 0)
+    step = 1 / float(stream.guessed_rate or 25)
+    # AVI stores no presentation times, and FFmpeg's guesses come out of order around B-frames.
+    in_decoding_order = container.format.name == "avi"
+    last, last_time = None, None
+    for count, frame in enumerate(container.decode(stream)):
+        if frame.is_corrupt:
+            raise Damaged(f"frame {count} is corrupt")
+        stamp = frame.dts if in_decoding_order else frame.pts
+        time = None if stamp is None else stamp * tick
+        if last is not None:
+            if time is not None and last_time is not None and time > last_time:
+                step = time - last_time
+            yield last, step
+        last, last_time = frame, time
+    if last is not None:
+        # Writers guess the last duration. It must at least reach a tick that falls on the frame.
+        yield last, min(step, max(last.duration * tick or step, 1e-3))
+
+
+class _View:
+    """How a stream's frames are turned, stretched and coloured on their way to the screen."""
+
+    def __init__(self, stream: av.VideoStream, first: av.VideoFrame) -> None:
+        self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        self.reformatter = VideoReformatter()
+        self.turn, self.sideways = None, False
+        # Not first.side_data, whose reference cycle would keep each file's first frame in memory.
+        if (data := SideDataContainer(first).get("DISPLAYMATRIX")) is not None:
+            matrix = np.frombuffer(bytes(data), np.int32)[[0, 1, 3, 4]].astype(float)
+            a, b, c, d = (int(v) for v in np.sign(matrix) * (abs(matrix) > abs(matrix).max() / 8))
+            self.turn = _TURNS.get((a, b, c, d))
+            self.sideways = self.turn is not None and a == 0
+        self.colours: dict[str, Any] = {}
+        if first.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
+            self.colours = {
+                "dst_color_trc": ColorTrc.BT709,
+                "dst_color_primaries": ColorPrimaries.BT709,
+            }
+
+    def size(self, frame: av.VideoFrame) -> tuple[int, int]:
+        """Height and width on screen."""
+        height, width = frame.height, max(1, round(frame.width * self.pixel_aspect))
+        return (width, height) if self.sideways else (height, width)
+
+    def fit(self, frame: av.VideoFrame, framing: Framing) -> np.ndarray:
+        height, width = self.size(frame)
+        factor = framing.reduction(frame.height, frame.width)
+        alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
+        small = self.reformatter.reformat(
+            frame,
+            frame.width // factor,
+            frame.height // factor,
+            "rgba" if alpha else "rgb24",
+            interpolation=_SCALING,
+            threads=1,
+            **self.colours,
+        )
+        image = Image.fromarray(small.to_ndarray())
+        if self.turn is not None:
+            image = image.transpose(self.turn)
+        return framing.fit(image, width / height)
