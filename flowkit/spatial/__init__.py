@@ -7,9 +7,11 @@ corner pixels and y pointing down.
 
 from flowkit.spatial.affine import Affine, AffineDecomposed, AffineExpm, AffineMatrix
 from flowkit.spatial.base import Diffeomorphism, Family
+from flowkit.spatial.cpab.family import CPAB
 from flowkit.spatial.warping import SpatialTransformer, warp
 
 __all__ = [
+    "CPAB",
     "Affine",
     "AffineDecomposed",
     "AffineExpm",

@@ -1,0 +1,161 @@
+"""Runs the kernel on tensors: blocks of points, threads and autograd.
+
+The threads are plain Python ones that live for one call, while the kernel releases the GIL. Unlike
+numba's own threading layers, they are safe after a fork and when several threads call at once.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowkit.spatial.cpab import kernel
+from flowkit.spatial.cpab.limits import MAX_STEPS, SLACK, too_strong
+from flowkit.spatial.cpab.mesh import Mesh
+
+T = TypeVar("T")
+
+# Blocks do not depend on the number of threads, so neither does the order of any sum.
+BLOCK = 2**13
+WAVE = 128
+# The most pieces kept for one backward pass: 200 MB. Blocks past their share are traced again.
+KEPT_PIECES = 2**22
+
+
+class Tape(NamedTuple):
+    """The pieces of the paths from ``start`` to ``stop``, counted through all the rows."""
+
+    start: int
+    stop: int
+    pieces: np.ndarray
+
+
+def _map(function: Callable[[int], T], items: Sequence[int]) -> list[T]:
+    threads = min(torch.get_num_threads(), len(items))
+    if threads <= 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().contiguous().numpy()
+
+
+class Paths:
+    """The paths of points ``(1 or B, N, ndim)`` under velocities ``(B, V, ndim)``."""
+
+    def __init__(self, mesh: Mesh, velocities: Tensor, points: Tensor) -> None:
+        batch, vertices, ndim = velocities.shape
+        self.mesh, self.points, self.slack = mesh, _array(points), SLACK[points.dtype]
+        self.velocities = np.zeros((batch, vertices + 1, 4))
+        self.velocities[:, :-1, :ndim] = _array(velocities)
+        self.shape = (batch, points.shape[1], ndim)
+        self.blocks = range(0, batch * points.shape[1], BLOCK)
+
+    def forward(self, kept: dict[int, list[Tape]] | None) -> tuple[Tensor, Tensor]:
+        """The ends and log-determinants. The tapes of the blocks that fit go into ``kept``."""
+        moved, logdet = self._empty_results()
+
+        def run(block: int) -> None:
+            allowance, tapes = 0 if kept is None else KEPT_PIECES // len(self.blocks), []
+            for start, stop, pieces in self._trace(block, moved, logdet):
+                allowance -= len(pieces)
+                if allowance >= 0:
+                    # NumPy copies bytes far faster than records.
+                    tapes.append(Tape(start, stop, pieces.view("u1").copy().view(kernel.PIECE)))
+            if kept is not None and allowance >= 0:
+                kept[block] = tapes
+
+        _map(run, self.blocks)
+        return torch.from_numpy(moved), torch.from_numpy(logdet)
+
+    def backward(
+        self, kept: dict[int, list[Tape]], grad_moved: Tensor, grad_logdet: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients in the velocities, and in the points of every row."""
+        _, count, ndim = self.shape
+        by_moved, by_logdet = _array(grad_moved).reshape(-1, ndim), _array(grad_logdet).reshape(-1)
+        by_points, scratch = np.empty_like(by_moved), self._empty_results()
+
+        def run(block: int) -> tuple[int, np.ndarray]:
+            first_row, last_row = block // count, (block + BLOCK - 1) // count
+            total = np.zeros_like(self.velocities[first_row : last_row + 1])
+            for start, stop, pieces in kept.get(block) or self._trace(block, *scratch):
+                row, first = divmod(start, count)
+                kernel.backpropagate(
+                    self.mesh,
+                    self.velocities[row : (stop - 1) // count + 1],
+                    pieces,
+                    first,
+                    count,
+                    self.slack,
+                    *self._empty_fields(),
+                    np.empty((stop - start, 4)),
+                    by_moved[start:stop],
+                    by_logdet[start:stop],
+                    by_points[start:stop],
+                    total[row - first_row :],
+                )
+            return first_row, total
+
+        by_velocities = np.zeros_like(self.velocities)
+        for row, total in _map(run, self.blocks):
+            by_velocities[row : row + len(total)] += total
+        return (
+            torch.from_numpy(by_velocities[:, :-1, :ndim]).to(grad_moved.dtype),
+            torch.from_numpy(by_points).view(self.shape),
+        )
+
+    def _trace(self, start: int, moved: np.ndarray, logdet: np.ndarray) -> Iterator[Tape]:
+        """Trace one block. Each tape is overwritten by the next."""
+        stop = min(start + BLOCK, self.blocks.stop)
+        fields, wave = self._empty_fields(), np.empty(WAVE, kernel.PATH)
+        pieces = np.empty(MAX_STEPS + 1, kernel.PIECE)
+        arguments = (self.mesh, self.velocities, self.points, moved, logdet)
+        while start < stop:
+            end, length = kernel.trace(*arguments, start, stop, self.slack, *fields, wave, pieces)
+            if length == kernel.TOO_STRONG:
+                raise too_strong()
+            if end == start:  # The paths are so long that one wave overflows the tape.
+                wave = wave[: len(wave) // 2]
+                continue
+            yield Tape(start, end, pieces[:length])
+            start = end
+
+    def _empty_results(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.empty(self.shape, self.points.dtype), np.empty(self.shape[:2], self.points.dtype)
+
+    def _empty_fields(self) -> tuple[np.ndarray, np.ndarray]:
+        simplices = len(self.mesh.neighbours)
+        return np.empty(simplices, kernel.FIELD), np.full(simplices, -1, np.int64)
+
+
+class _Integrate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        mesh: Mesh, velocities: Tensor, points: Tensor, kept: dict[int, list[Tape]] | None
+    ) -> tuple[Tensor, Tensor]:
+        return Paths(mesh, velocities, points).forward(kept)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
+        ctx.mesh, velocities, points, ctx.kept = inputs
+        ctx.save_for_backward(velocities, points)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor, Tensor, None]:
+        velocities, points = ctx.saved_tensors
+        # A graph can outlive its backward pass, as the loss in a log does; the tapes must not.
+        kept, ctx.kept = ctx.kept or {}, None
+        by_velocities, by_points = Paths(ctx.mesh, velocities, points).backward(kept, *grads)
+        return None, by_velocities, by_points, None
+
+
+def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the points are after unit time, and log|det J|."""
+    needs_grad = torch.is_grad_enabled() and (velocities.requires_grad or points.requires_grad)
+    return _Integrate.apply(mesh, velocities, points, {} if needs_grad else None)

@@ -1,0 +1,492 @@
+"""Exact integration of a piecewise-affine field, and its gradient, compiled by numba.
+
+**Inside a simplex** the field is Ax + b, and the weights w of a point follow a linear equation
+too. By Cayley-Hamilton, with χ the characteristic cubic of A, the series of the solution folds to
+
+    w(t) = w + p(t) w' + q(t) w'' + r(t) w''',   p + qz + rz² = (exp(tz) − 1) / z  mod χ(z).
+
+**At a wall** the path hops to the next simplex. Each step ends where a parabola that bounds a
+weight from below reaches zero. So no crossing is missed, not even of a wall that the path would
+cross back, and the steps close in on a crossing cubically.
+
+**A piece** is a stretch of one path in one simplex. ``trace`` writes the pieces on a tape, and
+``backpropagate`` reads the tape backwards.
+
+Each step is one long chain of dependent arithmetic. Paths therefore advance in waves, a short loop
+for each stage of the step, which lets the processor work on several paths at once.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from flowkit.spatial.cpab.limits import MAX_STEPS
+from flowkit.spatial.cpab.mesh import Mesh
+from flowkit.spatial.cpab.simd import Vector, if_less, load, sqrt, store, vector
+
+Array = np.ndarray
+Record = Any
+
+# A piece lasts at most 1 / radius, so the first term left out is below 1 / 19!.
+TERMS = 18
+_FACTORS = np.array([1 / math.factorial(k + 1) for k in range(TERMS)])
+
+# One row's field on one simplex.
+FIELD = np.dtype(
+    [
+        ("generator", "f8", (4, 4)),  # w' = w @ generator
+        ("linear", "f8", (3, 4)),  # A
+        ("cubic", "f8", 3),  # χ(z) = z³ − c₀z² + c₁z − c₂, so c₀ is the trace
+        ("radius", "f8"),  # c₀/ρ, c₁/ρ² and c₂/ρ³ sum to at most 1 in magnitude
+        ("remainders", "f8", (TERMS, 4)),  # zᵏ mod χ, over (k + 1)!
+        ("quotients", "f8", (TERMS, 4)),  # (zᵏ div χ) mod χ, over (k + 1)!
+    ]
+)
+PIECE = np.dtype(
+    [
+        ("start", "f8", 4),  # the weights
+        ("duration", "f8"),
+        ("simplex", "i4"),
+        ("point", "i2"),  # counted from the first point on the tape
+        ("wall", "i2"),  # the one that the path left by, or −1
+    ]
+)
+PATH = np.dtype(
+    [
+        ("jet", "f8", (4, 4)),  # w, w', w'' and w'''
+        ("step", "f8"),
+        ("piece_left", "f8"),  # the time until the piece must end
+        ("time_left", "f8"),
+        ("logdet", "f8"),
+        ("simplex", "i4"),
+        ("piece", "i4"),
+    ]
+)
+TAPE_FULL, TOO_STRONG = -1, -2
+
+# Nothing here allocates, so numba's reference counts would only cost time.
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
+_INTERNAL = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_inline = numba.njit(forceinline=True, **_INTERNAL, **_OPTIONS)
+_function = numba.njit(**_INTERNAL, **_OPTIONS)
+
+
+def _entry_point(function: Callable) -> Callable:
+    try:
+        return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
+    except RuntimeError:  # Neither the package nor the user's cache folder can be written.
+        return numba.njit(nogil=True, **_OPTIONS)(function)
+
+
+@_inline
+def _all(x: float) -> Vector:
+    return vector(x, x, x, x)
+
+
+@_inline
+def _min(a: Vector, b: Vector) -> Vector:
+    """The smaller of each pair of lanes, and b where a is NaN."""
+    return if_less(a, b, a, b)
+
+
+@_inline
+def _max(a: Vector, b: Vector) -> Vector:
+    return if_less(b, a, a, b)
+
+
+@_inline
+def _least(v: Vector) -> float:
+    v = _min(v, vector(v[2], v[3], v[0], v[1]))
+    return v[0] if v[0] < v[1] else v[1]
+
+
+@_inline
+def _times(v: Vector, m: Array) -> Vector:
+    """v @ m, for a matrix of four rows."""
+    return (v[0] * load(m[0]) + v[1] * load(m[1])) + (v[2] * load(m[2]) + v[3] * load(m[3]))
+
+
+@_inline
+def _mix(v: Vector, a: Vector, b: Vector, c: Vector) -> Vector:
+    return v[0] * a + v[1] * b + v[2] * c
+
+
+@_inline
+def _series(terms: Array, t: float) -> Vector:
+    """The sum of terms[k] tᵏ⁺¹, as three interleaved Horner schemes."""
+    a, b, c, cube = (
+        load(terms[TERMS - 3]),
+        load(terms[TERMS - 2]),
+        load(terms[TERMS - 1]),
+        t * t * t,
+    )
+    for k in range(TERMS - 6, -1, -3):
+        a = a * cube + load(terms[k])
+        b = b * cube + load(terms[k + 1])
+        c = c * cube + load(terms[k + 2])
+    return a * t + b * (t * t) + c * cube
+
+
+@_inline
+def _read(row: Array, last: float) -> Vector:
+    """One to three coordinates, padded with zeros."""
+    y = np.float64(row[1]) if len(row) > 1 else 0.0
+    z = np.float64(row[2]) if len(row) > 2 else 0.0
+    return vector(np.float64(row[0]), y, z, last)
+
+
+@_inline
+def _write(row: Array, v: Vector) -> None:
+    row[0] = v[0]
+    if len(row) > 1:
+        row[1] = v[1]
+    if len(row) > 2:
+        row[2] = v[2]
+
+
+@_inline
+def _slope(to_weights: Array, vertex: int) -> Vector:
+    """The gradient in space of one weight."""
+    return vector(to_weights[0, vertex], to_weights[1, vertex], to_weights[2, vertex], 0.0)
+
+
+@_inline
+def _position(w: Vector, to_point: Array) -> Vector:
+    edges = w[1] * load(to_point[1]) + w[2] * load(to_point[2]) + w[3] * load(to_point[3])
+    return load(to_point[0]) + edges
+
+
+@_inline
+def _place(x: float, cells: int) -> tuple[int, float]:
+    """The box along one axis, and the position in it. The border counts as inside."""
+    scaled = (x + 1.0) * (0.5 * cells)
+    if not abs(x) <= 1.0:
+        return (0 if x < 0 else cells + 1), 0.0
+    cell = min(int(scaled), cells - 1)
+    return cell + 1, scaled - cell
+
+
+@_inline
+def _locate(x: Vector, cells: Array, lookup: Array) -> int:
+    i, u = _place(x[0], cells[0])
+    if len(cells) == 1:
+        return lookup[i, 0]
+    j, v = _place(x[1], cells[1])
+    if len(cells) == 2:
+        return lookup[i + (cells[0] + 2) * j, (u > v) + 2 * (u + v > 1.0)]
+    k, w = _place(x[2], cells[2])
+    box = i + (cells[0] + 2) * (j + (cells[1] + 2) * k)
+    return lookup[box, (u > v) + 2 * (v > w) + 4 * (u > w)]
+
+
+@_function
+def _prepare(field: Record, velocities: Array, vertex_ids: Array, to_weights: Array) -> None:
+    """Fill in a FIELD from the velocities at the vertices."""
+    ax = ay = az = zero = _all(0.0)
+    for k in range(4):
+        v, slope = load(velocities[vertex_ids[k]]), _slope(to_weights, k)
+        store(field.generator[k], _times(v, to_weights))
+        ax, ay, az = ax + v[0] * slope, ay + v[1] * slope, az + v[2] * slope
+    store(field.linear[0], ax)
+    store(field.linear[1], ay)
+    store(field.linear[2], az)
+
+    minors = ay * vector(az[1], az[2], az[0], 0.0) - az * vector(ay[1], ay[2], ay[0], 0.0)
+    c0 = ax[0] + ay[1] + az[2]
+    c1 = minors[1] + ax[0] * (ay[1] + az[2]) - ax[1] * ay[0] - ax[2] * az[0]
+    c2 = ax[0] * minors[1] + ax[1] * minors[2] + ax[2] * minors[0]
+    field.cubic[0], field.cubic[1], field.cubic[2] = c0, c1, c2
+    field.radius = 0.5 * abs(c0) + math.sqrt(0.25 * c0 * c0 + abs(c1))
+    if c2 != 0:
+        field.radius += abs(c2) ** (1 / 3)
+
+    # zᵏ⁺³ = zᵏχ + c₀zᵏ⁺² − c₁zᵏ⁺¹ + c₂zᵏ
+    r0, r1, r2 = vector(1.0, 0.0, 0.0, 0.0), vector(0.0, 1.0, 0.0, 0.0), vector(0.0, 0.0, 1.0, 0.0)
+    q0 = q1 = q2 = zero
+    for k in range(TERMS):
+        store(field.remainders[k], r0 * _FACTORS[k])
+        store(field.quotients[k], q0 * _FACTORS[k])
+        q0, q1, q2 = q1, q2, r0 + c2 * q0 - c1 * q1 + c0 * q2
+        r0, r1, r2 = r1, r2, c2 * r0 - c1 * r1 + c0 * r2
+
+
+@_inline
+def _safe_step(jet: Array, radius: float, limit: float, slack: float) -> float:
+    """A time, at most ``limit``, within which no weight falls below −slack."""
+    zero = _all(0.0)
+    room = _max(load(jet[0]) + slack, _all(0.5 * slack))
+    w1, w2, w3 = load(jet[1]), load(jet[2]), load(jet[3])
+    # The bound is tighter over a shorter horizon: twice the time to the wall at the present speed.
+    horizon = _min(2.0 * room / _max(zero - w1, zero), _all(limit))
+    # The cubic bounds every later derivative, and 0.31 > 3! (1/4! + 1/5! + ...) sums their terms.
+    later = _max(abs(w3), radius * _max(abs(w2), radius * abs(w1)))
+    jerk = _min(w3, zero) - (0.31 * radius) * horizon * later
+    bend = w2 + (1 / 3) * horizon * jerk
+    # The first positive root of room + w1 t + bend t²/2, in the form that does not cancel. It is
+    # NaN or infinite if there is none.
+    q = abs(w1) + sqrt(w1 * w1 - 2.0 * room * bend)
+    root = if_less(zero, w1, q, 2.0 * room) / if_less(zero, w1, _max(zero - bend, zero), q)
+    return _least(_min(root, horizon))
+
+
+@_inline
+def _trace_wave(
+    mesh: Mesh,
+    velocities: Array,
+    points: Array,
+    moved: Array,
+    logdet: Array,
+    slack: float,
+    fields: Array,
+    stamps: Array,
+    row: int,
+    paths: Array,
+    tape: Array,
+    length: int,
+    offset: int,
+) -> int:
+    """Follow a few points of one row together. Return the tape's new length, or a failure."""
+    active = len(points)
+    if length + active > len(tape):
+        return TAPE_FULL
+    for i in range(active):
+        x = _read(points[i], 1.0)
+        simplex = _locate(x, mesh.cells, mesh.lookup)
+        w = _max(_times(x, mesh.to_weights[simplex]), _all(0.0))
+        # Carrying this rounding error along leaves a point that does not move exactly in place.
+        _write(moved[i], x - _position(w, mesh.to_point[simplex]))
+        paths[i].logdet = 0.0
+        _begin_piece(paths[i], tape, length, offset + i, simplex, w, 1.0)
+        length += 1
+
+    for _ in range(MAX_STEPS):
+        for i in range(active):
+            path = paths[i]
+            simplex, field = path.simplex, fields[path.simplex]
+            if stamps[simplex] != row:
+                stamps[simplex] = row
+                _prepare(field, velocities, mesh.vertex_ids[simplex], mesh.to_weights[simplex])
+            path.piece_left = min(path.piece_left, 1.0 / field.radius)
+            w = load(path.jet[0])
+            for k in range(1, 4):
+                w = _times(w, field.generator)
+                store(path.jet[k], w)
+
+        for i in range(active):
+            path = paths[i]
+            path.step = _safe_step(path.jet, fields[path.simplex].radius, path.piece_left, slack)
+
+        for i in range(active):
+            path, jet = paths[i], paths[i].jet
+            pqr = _series(fields[path.simplex].remainders, path.step)
+            store(jet[0], load(jet[0]) + _mix(pqr, load(jet[1]), load(jet[2]), load(jet[3])))
+
+        if length + active > len(tape):
+            return TAPE_FULL
+        for i in range(active - 1, -1, -1):
+            path = paths[i]
+            piece, simplex, w = tape[path.piece], path.simplex, load(path.jet[0])
+            piece.duration += path.step
+            path.piece_left -= path.step
+            path.time_left -= path.step
+            lowest = _least(w)
+            crossed = lowest < -0.5 * slack
+            if path.piece_left > 0 and not crossed:
+                continue
+            path.logdet += piece.duration * fields[simplex].cubic[0]
+            if not path.time_left > 0:
+                point = piece.point - offset
+                end = _read(moved[point], 0.0) + _position(w, mesh.to_point[simplex])
+                _write(moved[point], end)
+                logdet[point] = path.logdet
+                active -= 1
+                paths[i] = paths[active]
+                continue
+            if crossed:
+                wall = max(w[1] == lowest, 2 * (w[2] == lowest), 3 * (w[3] == lowest))
+                piece.wall = wall
+                w = _times(w, mesh.hops[mesh.hop_ids[simplex, wall]])
+                simplex = mesh.neighbours[simplex, wall]
+            _begin_piece(path, tape, length, piece.point, simplex, w, path.time_left)
+            length += 1
+        if active == 0:
+            return length
+    return TOO_STRONG
+
+
+@_inline
+def _begin_piece(
+    path: Record, tape: Array, index: int, point: int, simplex: int, w: Vector, time_left: float
+) -> None:
+    piece = tape[index]
+    store(piece.start, w)
+    piece.duration, piece.simplex, piece.point, piece.wall = 0.0, simplex, point, -1
+    store(path.jet[0], w)
+    path.piece_left = path.time_left = time_left
+    path.simplex, path.piece = simplex, index
+
+
+@_entry_point
+def trace(
+    mesh: Mesh,
+    velocities: Array,
+    points: Array,
+    moved: Array,
+    logdet: Array,
+    start: int,
+    stop: int,
+    slack: float,
+    fields: Array,
+    stamps: Array,
+    paths: Array,
+    tape: Array,
+) -> tuple[int, int]:
+    """Fill in ``moved`` and ``logdet`` from ``start``, until ``stop`` or until the tape is full.
+
+    Args:
+        mesh: The tessellation.
+        velocities: ``(B, V + 1, 4)``, padded with zeros.
+        points: ``(1 or B, N, ndim)``.
+        moved: ``(B, N, ndim)``.
+        logdet: ``(B, N)``.
+        start: The first point, counted through all the rows.
+        stop: One past the last point.
+        slack: See ``limits.SLACK``.
+        fields: Room for a FIELD for each simplex, filled in when a path first comes to it.
+        stamps: The row that each of the fields belongs to, or −1.
+        paths: Room for a PATH for each point of a wave.
+        tape: Room for PIECEs.
+
+    Returns:
+        The point that it stopped at and the number of pieces, or ``TOO_STRONG`` in its place.
+    """
+    count, at, length = points.shape[1], start, 0
+    while at < stop:
+        row, first = divmod(at, count)
+        last = first + min(len(paths), count - first, stop - at)
+        result = _trace_wave(
+            mesh,
+            velocities[row],
+            points[row % len(points), first:last],
+            moved[row, first:last],
+            logdet[row, first:last],
+            slack,
+            fields,
+            stamps,
+            row,
+            paths,
+            tape,
+            length,
+            at - start,
+        )
+        if result < 0:
+            return at, (length if result == TAPE_FULL else TOO_STRONG)
+        at, length = at + last - first, result
+    return at, length
+
+
+@_inline
+def _through_wall(
+    field: Record, piece: Record, slope: Vector, next_trace: float, slack: float
+) -> Vector:
+    """The gradient in position of log|det J| that comes from the time of a crossing."""
+    w1 = _times(load(piece.start), field.generator)
+    w2 = _times(w1, field.generator)
+    change = _mix(_series(field.remainders, piece.duration), w1, w2, _times(w2, field.generator))
+    speed = (w1 + _times(change, field.generator))[piece.wall]
+    jump = next_trace - field.cubic[0]
+    # Where a path grazes a wall the derivative does not exist, and this term is left out.
+    return slope * (jump / speed if speed < -slack * abs(jump) else 0.0)
+
+
+@_inline
+def _through_piece(
+    field: Record, piece: Record, g: Vector, vertex_ids: Array, out: Array
+) -> Vector:
+    """Take the gradient ``g`` in position from a piece's end to its start, adding to ``out``.
+
+    The piece moves a point by f(A)v, and f = R + Qχ as polynomials. Since χ(A) = 0, the derivative
+    of f(A) in A is that of the quadratic R, plus Q(A) times that of the cubic χ.
+    """
+    ax, ay, az = load(field.linear[0]), load(field.linear[1]), load(field.linear[2])
+    c0, c1 = field.cubic[0], field.cubic[1]
+    pqr = _series(field.remainders, piece.duration)
+    g1 = _mix(g, ax, ay, az)
+    g2 = _mix(g1, ax, ay, az)
+    by_w0 = _mix(pqr, g, g1, g2)
+    by_w3 = _mix(_series(field.quotients, piece.duration), g, g1, g2)
+    by_w2 = _mix(by_w3, ax, ay, az) - c0 * by_w3 + pqr[2] * g
+    by_w1 = _mix(by_w2, ax, ay, az) + c1 * by_w3 + pqr[1] * g
+    w0 = load(piece.start)
+    w1 = _times(w0, field.generator)
+    w2 = _times(w1, field.generator)
+    w3 = _times(w2, field.generator)
+    for k in range(4):
+        total = out[vertex_ids[k]]
+        store(total, load(total) + w0[k] * by_w0 + w1[k] * by_w1 + w2[k] * by_w2 + w3[k] * by_w3)
+    # A fixed point on the border can repel so hard that g overflows, and its weights of exactly
+    # zero would then give NaN where the gradient is zero.
+    return _max(_min(g + _mix(by_w0, ax, ay, az), _all(1e200)), _all(-1e200))
+
+
+@_entry_point
+def backpropagate(
+    mesh: Mesh,
+    velocities: Array,
+    tape: Array,
+    first: int,
+    count: int,
+    slack: float,
+    fields: Array,
+    stamps: Array,
+    running: Array,
+    grad_moved: Array,
+    grad_logdet: Array,
+    grad_points: Array,
+    grad_velocities: Array,
+) -> None:
+    """Carry gradients from the ends of the paths on a tape back to their starts.
+
+    Args:
+        mesh: The tessellation.
+        velocities: ``(rows, V + 1, 4)``, from the row of the tape's first point.
+        tape: What ``trace`` wrote.
+        first: Where in its row the tape's first point stands.
+        count: The number of points in a row.
+        slack: As in ``trace``.
+        fields: As in ``trace``.
+        stamps: All −1.
+        running: ``(points, 4)``, room for the gradient in each path's position.
+        grad_moved: ``(points, ndim)``, for the points on the tape.
+        grad_logdet: ``(points,)``.
+        grad_points: ``(points, ndim)``, filled in.
+        grad_velocities: ``(rows, V + 1, 4)``, added to.
+    """
+    for i in range(len(running)):
+        store(running[i], _read(grad_moved[i], 0.0))
+    row = len(velocities) - 1
+    for index in range(len(tape) - 1, -1, -1):
+        piece = tape[index]
+        if first + piece.point < row * count:
+            row -= 1
+        simplex, field, out = piece.simplex, fields[piece.simplex], grad_velocities[row]
+        vertex_ids, to_weights = mesh.vertex_ids[simplex], mesh.to_weights[simplex]
+        if stamps[simplex] != row:
+            stamps[simplex] = row
+            _prepare(field, velocities[row], vertex_ids, to_weights)
+        g, by_logdet = load(running[piece.point]), np.float64(grad_logdet[piece.point])
+        if by_logdet != 0:
+            for k in range(4):
+                total = out[vertex_ids[k]]
+                store(total, load(total) + by_logdet * piece.duration * _slope(to_weights, k))
+            if piece.wall >= 0:
+                # The path's next piece came first on this walk, so its field is ready.
+                next_trace = fields[mesh.neighbours[simplex, piece.wall]].cubic[0]
+                slope = _slope(to_weights, piece.wall)
+                g = g + by_logdet * _through_wall(field, piece, slope, next_trace, slack)
+        store(running[piece.point], _through_piece(field, piece, g, vertex_ids, out))
+    for i in range(len(running)):
+        _write(grad_points[i], load(running[i]))
