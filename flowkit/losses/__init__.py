@@ -1,0 +1,24 @@
+"""Terms of the evidence lower bound, regularisers and schedules.
+
+Terms are summed over every axis but the first and come back as ``(B,)``, in nats.
+"""
+
+from flowkit.losses._bounds import Elbo, elbo, importance_weighted_bound
+from flowkit.losses._schedules import warmup
+from flowkit.losses._terms import (
+    agreement_penalty,
+    bernoulli_log_likelihood,
+    gaussian_log_likelihood,
+    kl,
+)
+
+__all__ = [
+    "Elbo",
+    "agreement_penalty",
+    "bernoulli_log_likelihood",
+    "elbo",
+    "gaussian_log_likelihood",
+    "importance_weighted_bound",
+    "kl",
+    "warmup",
+]
