@@ -1,4 +1,4 @@
-"""The error that a user can mend."""
+"""The errors that a command reports in one line, without a traceback."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,11 @@ class InputError(ValueError):
     The message is one line: what was expected, what came and what to do. Commands print it
     without a traceback.
     """
+
+
+class NotFiniteError(FloatingPointError):
+    """A term of the loss, or the gradient, became NaN or infinite."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training was asked to stop, and has saved a checkpoint."""

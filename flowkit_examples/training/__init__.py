@@ -1,0 +1,1 @@
+"""The one training loop, run folders, pictures and reports. Private to the applications."""

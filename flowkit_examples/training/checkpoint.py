@@ -1,0 +1,44 @@
+"""A stage's checkpoint: the weights, the optimiser's moments, the step and the history."""
+
+from collections import defaultdict
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from flowkit_examples.training.run import Run
+
+
+def save_checkpoint(
+    run: Run, stage: str, model: nn.Module, optimizer: Optimizer, step: int
+) -> None:
+    if not run.is_writer:
+        return
+    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
+    for index, state in optimizer.state_dict()["state"].items():
+        tensors |= {f"{index}/{name}": value for name, value in state.items()}
+    run.write_tensors(f"checkpoint-{stage}", tensors, {"step": step, "history": run.history[stage]})
+    run.write_history()
+
+
+def load_checkpoint(run: Run, stage: str, model: nn.Module, optimizer: Optimizer) -> int:
+    """Restore the stage as it was last saved, if it was, and return the steps that are done."""
+    run.history[stage] = []
+    if not run.has_tensors(f"checkpoint-{stage}"):
+        return 0
+    tensors, notes = run.read_tensors(f"checkpoint-{stage}")
+    with run.reading(f"checkpoint-{stage}.safetensors"):
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, value in tensors.items():
+            group, name = key.split("/", 1)
+            groups[group][name] = value
+        model.load_state_dict(groups.pop("model"))
+        moments = {int(index): state for index, state in groups.items()}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        for parameter, state in optimizer.state.items():
+            for name in ("exp_avg", "exp_avg_sq"):
+                # The fused optimiser walks memory in order, so a moment must be laid out as its
+                # parameter is, which may be channels last.
+                layout = parameter.detach().clone()
+                state[name] = layout.copy_(state[name])
+        run.history[stage] = notes["history"]
+        return int(notes["step"])

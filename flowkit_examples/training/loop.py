@@ -1,0 +1,209 @@
+"""The one training loop. It knows a model only by its ``loss``."""
+
+import itertools
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
+
+from flowkit_examples.errors import InputError, Interrupted, NotFiniteError
+from flowkit_examples.training import processes
+from flowkit_examples.training.checkpoint import load_checkpoint, save_checkpoint
+from flowkit_examples.training.run import Run
+
+LoadBatch = Callable[[Tensor, torch.Generator], tuple[Tensor | None, ...]]
+"""From the items' indices and a CPU generator to the arguments of the model's ``loss``."""
+
+_HISTORY_ROWS = 200
+
+
+class Loss:
+    """The scalar to minimise, and its named, unweighted terms, each a scalar or ``(B,)``."""
+
+    def __init__(self, total: Tensor, **terms: Tensor) -> None:
+        self.total = total
+        self.terms = terms
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One spell of Adam, whose rate rises, holds and then falls linearly to zero."""
+
+    name: str
+    steps: int
+    batch_size: int
+    """Over all the processes together."""
+    learning_rate: float
+    warmup: float = 0.1
+    """The share of the steps over which the rate rises."""
+    decay: float = 0.9
+    """The share of the steps, at the end, over which it falls."""
+    betas: tuple[float, float] = (0.9, 0.99)
+    max_gradient_norm: float = math.inf
+
+    def rate(self, step: int) -> float:
+        rising = (step + 1) / max(self.warmup * self.steps, 1)
+        falling = (self.steps - step) / max(self.decay * self.steps, 1)
+        return self.learning_rate * min(rising, falling, 1)
+
+
+def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: Run) -> None:
+    """Train ``model`` on ``run.device``, from the stage's checkpoint if there is one.
+
+    Each step calls ``model.loss(*load_batch(indices, generator), progress=..., generator=...)``,
+    where ``progress`` goes from 0 to 1 over the stage. Both must draw from their generator alone:
+    then a resumed run ends with the weights of an unbroken one. The model ends in eval mode.
+    """
+    model.to(run.device).train()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.Adam(parameters, betas=stage.betas, fused=True)
+    done = load_checkpoint(run, stage.name, model, optimizer)
+    if done > stage.steps:
+        raise InputError(
+            f"{run.path} has had {done} {stage.name} steps already, but got {stage.steps}; "
+            "ask for at least as many"
+        )
+    take_step = _Step(model, load_batch, optimizer, stage, run)
+    recent: list[list[float]] = []
+    saved_at, saved_step = time.monotonic(), done
+    bar = tqdm(
+        desc=stage.name, total=stage.steps, initial=done, mininterval=1, disable=not run.is_writer
+    )
+    with bar, _deferred_signals() as stop:
+        for step, indices in zip(
+            range(done + 1, stage.steps + 1), _batches(items, stage, run, done), strict=False
+        ):
+            values, stopping = take_step(step, indices, stop.is_set())
+            _check_finite(values, step, saved_step, stage)
+            optimizer.step()
+            recent.append(list(values.values()))
+            if step % max(stage.steps // _HISTORY_ROWS, 1) == 0 or step == stage.steps:
+                means = dict(zip(values, np.mean(recent, 0).tolist(), strict=True))
+                run.history[stage.name].append({"step": step, **means})
+                bar.set_postfix(loss=f"{means['loss']:.4g}", refresh=False)
+                recent.clear()
+            bar.update()
+            due = time.monotonic() - saved_at >= run.options.checkpoint_seconds
+            if due or stopping or step == stage.steps:
+                save_checkpoint(run, stage.name, model, optimizer, step)
+                saved_at, saved_step = time.monotonic(), step
+            if stopping:
+                break
+    if stop.is_set() or saved_step < stage.steps:
+        raise Interrupted(
+            f"stopped after {stage.name} step {saved_step}; go on with --resume --out {run.path}"
+        )
+    model.eval()
+
+
+class _Objective(nn.Module):
+    """DistributedDataParallel hooks into ``forward``, so the loss must pass through one."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *batch: Tensor | None, **context: Any) -> dict[str, Tensor]:
+        loss = self.model.loss(*batch, **context)
+        return {**loss.terms, "loss": loss.total}
+
+
+class _Step:
+    """Leaves the gradient of one batch in the model, averaged over the processes."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        load_batch: LoadBatch,
+        optimizer: torch.optim.Optimizer,
+        stage: Stage,
+        run: Run,
+    ) -> None:
+        self.load_batch, self.optimizer, self.stage, self.run = load_batch, optimizer, stage, run
+        self.rank, self.world = processes.rank(), processes.world_size()
+        if stage.batch_size < self.world:
+            raise InputError(
+                f"expected a batch of at least one item for each of {self.world} processes, "
+                f"got {stage.batch_size}; raise --batch-size"
+            )
+        self.objective: nn.Module = _Objective(model)
+        if self.world > 1:
+            self.objective = DistributedDataParallel(self.objective)
+        self.data_generator = torch.Generator()
+        self.noise_generator = torch.Generator(run.device)
+
+    def __call__(self, step: int, indices: Tensor, stop: bool) -> tuple[dict[str, float], bool]:
+        """Return each term's mean, and whether any process was asked to stop."""
+        stage, run, group = self.stage, self.run, self.optimizer.param_groups[0]
+        self.data_generator.manual_seed(run.seed_for(stage.name, "data", step, self.rank))
+        self.noise_generator.manual_seed(run.seed_for(stage.name, "noise", step, self.rank))
+        shard = indices[self.rank :: self.world]
+        batch = self.load_batch(shard, self.data_generator)
+        with torch.autocast(run.device.type, torch.bfloat16, enabled=run.options.bfloat16):
+            terms = self.objective(
+                *(part if part is None else part.to(run.device) for part in batch),
+                progress=(step - 1) / stage.steps,
+                generator=self.noise_generator,
+            )
+        group["lr"] = stage.rate(step - 1)
+        self.optimizer.zero_grad()
+        share = len(shard) / len(indices)
+        (terms["loss"] * (share * self.world)).backward()
+        gradients = [parameter.grad for parameter in group["params"] if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=run.device.type in ("cpu", "cuda"))
+        means = [term.detach().float().mean() for term in (*terms.values(), norm)]
+        summary = torch.stack([*means, means[0].new_tensor(stop)]) * share
+        if self.world > 1:
+            torch.distributed.all_reduce(summary)
+        *values, stopping = summary.tolist()
+        if values[-1] > stage.max_gradient_norm:
+            nn.utils.clip_grads_with_norm_(
+                group["params"], stage.max_gradient_norm, norm, run.device.type in ("cpu", "cuda")
+            )
+        return dict(zip([*terms, "gradient_norm"], values, strict=True)), stopping > 0
+
+
+def _batches(items: int, stage: Stage, run: Run, done: int) -> Iterator[Tensor]:
+    """Yield the indices of each batch after the first ``done``, reshuffling for each epoch."""
+    count = max(items, stage.batch_size)
+    per_epoch = count // stage.batch_size
+    first, skipped = divmod(done, per_epoch)
+    for epoch in itertools.count(first):
+        generator = torch.Generator().manual_seed(run.seed_for(stage.name, "order", epoch))
+        order = torch.randperm(count, generator=generator) % items
+        yield from order.split(stage.batch_size)[skipped:per_epoch]
+        skipped = 0
+
+
+def _check_finite(values: dict[str, float], step: int, saved_step: int, stage: Stage) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            kept = f"the checkpoint of step {saved_step} is kept; " if saved_step else ""
+            raise NotFiniteError(
+                f"{name} is {value} at {stage.name} step {step}; {kept}"
+                "check the data, or train with a lower --learning-rate"
+            )
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """Let Ctrl-C and SIGTERM wait for the end of the step, where a checkpoint is whole."""
+    stop = threading.Event()
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

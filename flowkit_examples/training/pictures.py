@@ -1,0 +1,104 @@
+"""Pictures, animations and plots. Images are floats in [0, 1], ``(..., C, H, W)``."""
+
+import math
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+from flowkit_examples import files
+
+
+def tile(images: Tensor, *, gap: int = 1) -> Tensor:
+    """Lay ``(rows, columns, ..., C, H, W)`` out as one ``(..., C, height, width)``, on white."""
+    padded = F.pad(images, (0, gap, 0, gap), value=1.0)
+    sheet = padded.movedim(0, -3).movedim(0, -2).flatten(-4, -3).flatten(-2)
+    return sheet[..., : sheet.shape[-2] - gap, : sheet.shape[-1] - gap]
+
+
+def with_donors(grid: Tensor, row_donors: Tensor, column_donors: Tensor) -> Tensor:
+    """Tile a swap grid, with each row's donor at its left and each column's above, set apart."""
+    gap = max(grid.shape[-1] // 8, 2)
+    top, left = tile(column_donors[None]), tile(row_donors[:, None])
+    top = F.pad(top, (left.shape[-1] + gap, 0, 0, gap), value=1.0)
+    return torch.cat([top, torch.cat([F.pad(left, (0, gap), value=1.0), tile(grid)], -1)], -2)
+
+
+def save_image(path: Path, image: Tensor) -> None:
+    """Write ``(C, H, W)`` in the format of the path's suffix."""
+    with files.atomic(path) as partial:
+        Image.fromarray(_to_bytes(image)).convert("L" if len(image) == 1 else "RGB").save(partial)
+
+
+def save_animation(path: Path, frames: Tensor, fps: float) -> None:
+    """Write ``(T, C, H, W)`` as a looping GIF or as H.264 in an mp4, by the path's suffix."""
+    with files.atomic(path) as partial:
+        write = _write_gif if path.suffix.lower() == ".gif" else _write_mp4
+        write(partial, _to_bytes(frames), fps)
+
+
+def save_figure(path: Path, figure: Figure) -> None:
+    with files.atomic(path) as partial:
+        figure.savefig(partial, dpi=110)
+
+
+def plot_history(history: dict[str, list[dict[str, float]]]) -> Figure:
+    """Draw one panel for each term of each stage."""
+    panels = [
+        (stage, term, rows)
+        for stage, rows in history.items()
+        for term in (rows[0] if rows else ())
+        if term not in ("step", "gradient_norm")
+    ]
+    columns = 3
+    lines = max(math.ceil(len(panels) / columns), 1)
+    figure = Figure(figsize=(3 * columns, 2 * lines), layout="constrained")
+    for index, (stage, term, rows) in enumerate(panels):
+        axes = figure.add_subplot(lines, columns, index + 1)
+        values = np.array([row[term] for row in rows])
+        axes.plot([row["step"] for row in rows], values, marker="." if len(rows) < 20 else "")
+        # The first steps are so far off that they would flatten the rest.
+        settled = values[len(values) // 20 :]
+        if margin := 0.1 * np.ptp(settled):
+            axes.set_ylim(settled.min() - margin, settled.max() + margin)
+        axes.set_title(f"{stage}: {term.replace('_', ' ')}", fontsize=10)
+        axes.set_xlabel("step", fontsize=8)
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _to_bytes(images: Tensor) -> np.ndarray:
+    images = images.detach().cpu().float().nan_to_num().clamp(0, 1)
+    colour = images.expand(*images.shape[:-3], 3, -1, -1)
+    return (colour * 255).round().byte().movedim(-3, -1).contiguous().numpy()
+
+
+def _write_gif(path: Path, frames: np.ndarray, fps: float) -> None:
+    # A GIF counts hundredths of a second, and viewers slow down any delay below two.
+    ends = np.round(np.arange(len(frames) + 1) * 100 / min(fps, 50)) * 10
+    first, *rest = (Image.fromarray(frame) for frame in frames)
+    delays = np.diff(ends).astype(int).tolist()
+    first.save(
+        path, save_all=True, append_images=rest, duration=delays if rest else delays[0], loop=0
+    )
+
+
+def _write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
+    # Players expect 4:2:0 chroma, which needs even sides.
+    odd = [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)]
+    frames = np.pad(frames, odd, mode="edge")
+    with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
+        rate = Fraction(fps).limit_denominator(1001)
+        stream = container.add_stream("h264", rate, {"crf": "12"})
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        container.mux(stream.encode())

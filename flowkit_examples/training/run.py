@@ -1,0 +1,131 @@
+"""Starting or resuming a run: its folder, flags, seed and device."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Generic
+
+import filelock
+import torch
+
+import flowkit
+from flowkit_examples import files
+from flowkit_examples.errors import InputError
+from flowkit_examples.training import processes
+from flowkit_examples.training.folder import FORMAT_VERSION, RunFolder
+from flowkit_examples.training.options import Options, require_positive, resumed, to_stored
+
+_LOCK = ".lock"
+
+
+class Run(RunFolder, Generic[Options]):
+    """A run folder in training. Only the process with ``is_writer`` may write to it."""
+
+    def __init__(
+        self, path: Path, application: str, options: Options, device: torch.device
+    ) -> None:
+        super().__init__(path, application)
+        self._stored = self.config() if (path / "config.json").exists() else None
+        if self._stored is not None:
+            with self.reading("config.json"):
+                options = resumed(options, self._stored["options"])
+        self.options = options
+        self.device = device
+        self.is_writer = processes.rank() == 0
+        self.history: dict[str, list[dict[str, float]]] = {}
+        """Each stage's logged rows: a step, and the mean of each term since the row before."""
+
+    def write_config(self, *, model: dict[str, Any], data: dict[str, Any]) -> None:
+        """Record what rebuilds the model, and facts by which a resumed run knows its data."""
+        facts = json.loads(json.dumps({"model": model, "data": data}))
+        for part, values in facts.items():
+            before = values if self._stored is None else self._stored[part]
+            for name in values:
+                if values[name] != before.get(name):
+                    raise InputError(
+                        f"{self.path} began with {part} {name} {str(before.get(name))[:60]}, but "
+                        f"now has {str(values[name])[:60]}; resume on the same data, or start a "
+                        "new run with another --out"
+                    )
+        if processes.world_size() > 1:
+            torch.distributed.barrier()  # The others must have looked at the folder as it was.
+        if self.is_writer:
+            header = {
+                "format_version": FORMAT_VERSION,
+                "application": self.application,
+                "flowkit_version": flowkit.__version__,
+                "options": to_stored(self.options),
+            }
+            files.write_json(self.path / "config.json", header | facts)
+
+    def seed_for(self, *purpose: object) -> int:
+        """Derive a seed. Each step has its own, so a checkpoint needs no generator's state."""
+        digest = hashlib.blake2b(repr((self.options.seed, *purpose)).encode(), digest_size=7)
+        return int.from_bytes(digest.digest())
+
+    def write_history(self) -> None:
+        rows = [{"stage": name, **row} for name, stage in self.history.items() for row in stage]
+        columns = list(dict.fromkeys(["stage", "step", *itertools.chain(*rows)]))
+        table = [[row.get(column, "") for column in columns] for row in rows]
+        files.write_csv(self.path / "history.csv", [columns, *table])
+
+
+@contextmanager
+def training_run(options: Options, application: str) -> Iterator[Run[Options]]:
+    """Claim a run folder and seed PyTorch. From here on, read the flags from ``run.options``."""
+    require_positive(options, "seed", "checkpoint_seconds", or_zero=True)
+    device = processes.choose_device(options.device)
+    with processes.process_group(device), ExitStack() as stack:
+        path = processes.decided_by_first(
+            lambda: str(stack.enter_context(_claim(options.out, options.resume, application)))
+        )
+        run = Run(Path(path), application, options, device)
+        torch.manual_seed(run.seed_for("weights"))
+        # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
+        torch.set_flush_denormal(True)
+        stack.callback(torch.set_flush_denormal, False)
+        yield run
+
+
+@contextmanager
+def _claim(out: Path | None, resume: bool, application: str) -> Iterator[Path]:
+    path = out or _default_path(application, resume)
+    existed = path.exists()
+    if resume and not existed:
+        raise InputError(f"there is no run at {path} to resume; check --out, or drop --resume")
+    if existed and not path.is_dir():
+        raise InputError(f"expected --out to be a folder, but {path} is a file")
+    if resume and _holds_files(path):
+        RunFolder(path, application).config()
+    elif _holds_files(path):
+        raise InputError(
+            f"{path} is not empty; choose another --out, or pass --resume to go on with its run"
+        )
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path / _LOCK).acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"another process is training in {path}; choose another --out") from None
+    try:
+        with lock:
+            for leftover in path.glob(files.PARTIAL + "*"):
+                leftover.unlink()
+            yield path
+    except InputError:
+        if not existed and not _holds_files(path):
+            (path / _LOCK).unlink(missing_ok=True)
+            path.rmdir()
+        raise
+
+
+def _holds_files(path: Path) -> bool:
+    return path.is_dir() and any(not entry.name.startswith(".") for entry in path.iterdir())
+
+
+def _default_path(application: str, resume: bool) -> Path:
+    suffixes = (path.name.rpartition("-")[2] for path in Path("runs").glob(f"{application}-*"))
+    latest = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
+    return Path("runs", f"{application}-{max(latest, 1) if resume else latest + 1}")
