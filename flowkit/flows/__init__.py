@@ -1,0 +1,26 @@
+"""Causal, invertible transforms of sequences, and the flows built from them.
+
+Sequences are ``(B, T, D)``, right-padded, with ``lengths`` of shape ``(B,)``. A context is
+``(B, C)`` for a whole sequence or ``(B, T, C)`` for each frame. ``forward`` goes from data to noise.
+"""
+
+from flowkit.flows._affine import ConditionalAffine, RecurrentAutoregressive, RecurrentCoupling
+from flowkit.flows._base import SequenceTransform
+from flowkit.flows._compose import Chain, Framewise
+from flowkit.flows._flow import LSTMFlow, SequenceFlow
+from flowkit.flows._linear import ActNorm, InvertibleLinear
+from flowkit.flows._prior import FlowPrior
+
+__all__ = [
+    "ActNorm",
+    "Chain",
+    "ConditionalAffine",
+    "FlowPrior",
+    "Framewise",
+    "InvertibleLinear",
+    "LSTMFlow",
+    "RecurrentAutoregressive",
+    "RecurrentCoupling",
+    "SequenceFlow",
+    "SequenceTransform",
+]

@@ -1,0 +1,71 @@
+"""Errors that say what was expected, what came and what to do."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def check_sizes(minimum: int, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, Integral) or size < minimum:
+            raise ValueError(f"expected {name} to be an integer of {minimum} or more, got {size!r}")
+
+
+def check_sequences(x: Tensor, features: int | None) -> None:
+    if x.ndim != 3 or features not in (None, x.shape[2]):
+        raise ValueError(
+            f"expected sequences of shape (B, T, {features or 'D'}), got {tuple(x.shape)}; "
+            "the batch comes first, then time, then the features"
+        )
+
+
+def check_dtype(x: Tensor, module: nn.Module) -> None:
+    weight = next(module.parameters(), x)
+    if x.dtype != weight.dtype:
+        raise ValueError(
+            f"expected inputs of the weights' dtype, {weight.dtype}, got {x.dtype}; "
+            "convert the inputs or the module with .to(dtype)"
+        )
+
+
+def check_context(context: Tensor | None, x: Tensor, features: int | None) -> None:
+    batch, frames = x.shape[:2]
+    if (
+        context is None
+        or context.shape[:-1] not in ((batch,), (batch, frames))
+        or features not in (None, context.shape[-1])
+    ):
+        width = features or "C"
+        got = "None" if context is None else f"{tuple(context.shape)}; the batch comes first"
+        raise ValueError(
+            f"expected context of shape ({batch}, {width}) or ({batch}, {frames}, {width}), "
+            f"got {got}"
+        )
+
+
+def check_state(state: Any, batch: int) -> None:
+    for tensor in state_tensors(state):
+        if len(tensor) != batch:
+            raise ValueError(
+                f"expected a state of {batch} rows, got {len(tensor)}; "
+                "select the same rows from every tensor of the state"
+            )
+
+
+def check_state_shapes(state: Any, *shapes: tuple[int, ...]) -> None:
+    got = [tuple(tensor.shape) for tensor in state_tensors(state)]
+    if got != list(shapes):
+        raise ValueError(
+            f"expected a state of shapes {list(shapes)}, got {got}; "
+            "pass the state that this same transform returned"
+        )
+
+
+def state_tensors(state: Any) -> Iterator[Tensor]:
+    if isinstance(state, Tensor):
+        yield state
+    elif state is not None:
+        for part in state:
+            yield from state_tensors(part)

@@ -1,0 +1,96 @@
+"""Making sequence transforms out of other transforms."""
+
+from collections.abc import Iterable
+
+import torch
+from nflows.transforms import Transform
+from torch import Tensor, nn
+
+from flowkit.flows._base import Call, Frames, Layer, SequenceTransform, State, step
+
+
+def check_sequence_transform(transform: object) -> None:
+    if not isinstance(transform, SequenceTransform):
+        raise TypeError(
+            f"expected a SequenceTransform, got {type(transform).__name__}; "
+            "wrap a transform of vectors in Framewise, and join several with Chain"
+        )
+
+
+class Chain(Layer):
+    r"""Apply sequence transforms in order, each with the same context.
+
+    .. math:: y = h_n \circ \dots \circ h_1(x)
+
+    The state holds one entry for each transform.
+
+    Example:
+        >>> from flowkit.flows import InvertibleLinear, RecurrentCoupling
+        >>> chain = Chain([RecurrentCoupling(4), InvertibleLinear(4)])
+        >>> y, logdet, state = chain.forward_frames(torch.randn(8, 20, 4))
+        >>> len(state)
+        2
+    """
+
+    def __init__(self, transforms: Iterable[SequenceTransform]) -> None:
+        super().__init__()
+        transforms = list(transforms)
+        for transform in transforms:
+            check_sequence_transform(transform)
+        self.transforms = nn.ModuleList(transforms)
+
+    def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
+        count = len(self.transforms)
+        states = [None] * count if state is None else list(state)
+        if len(states) != count:
+            raise ValueError(
+                f"expected a state of {count} entries, got {len(states)}; "
+                "pass the state that this same transform returned"
+            )
+        total = x.new_zeros(x.shape[:2])
+        layers: list[tuple[int, Transform]] = list(enumerate(self.transforms))
+        for index, layer in reversed(layers) if call.inverse else layers:
+            x, logdet, states[index] = step(layer, x, call, states[index])
+            total = total + logdet
+        return x, total, tuple(states)
+
+
+class Framewise(Layer):
+    r"""Apply an nflows transform of vectors to each real frame of ``(B, T, D)``.
+
+    .. math:: y_t = h(x_t, c_t)
+
+    Used bare, such a transform takes time for its feature axis, and may do so silently. This
+    wrapper also keeps padding away from it, and runs it with autocast off.
+
+    Args:
+        transform: Maps ``(N, D)``, with a context ``(N, C)``.
+        use_context: Pass False for an unconditional transform in a conditional chain.
+
+    Example:
+        >>> from nflows.transforms import ReversePermutation
+        >>> Framewise(ReversePermutation(2))(torch.tensor([[[1.0, 2.0], [3.0, 4.0]]]))[0].tolist()
+        [[[2.0, 1.0], [4.0, 3.0]]]
+    """
+
+    def __init__(self, transform: Transform, *, use_context: bool = True) -> None:
+        super().__init__()
+        if not isinstance(transform, Transform) or isinstance(transform, SequenceTransform):
+            raise TypeError(
+                f"expected an nflows Transform of vectors, got {type(transform).__name__}; "
+                "a SequenceTransform needs no wrapper"
+            )
+        self.transform = transform
+        self.use_context = use_context
+
+    def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
+        real = x.new_ones(x.shape[:2], dtype=torch.bool) if call.mask is None else call.mask
+        y, logdet = torch.zeros_like(x), x.new_zeros(x.shape[:2])
+        frames, context = x[real], call.context if self.use_context else None
+        if context is not None:
+            context = context[real] if context.ndim == 3 else context[real.nonzero()[:, 0]]
+        if len(frames):
+            apply = self.transform.inverse if call.inverse else self.transform
+            with torch.autocast(x.device.type, enabled=False):
+                y[real], logdet[real] = (part.to(x.dtype) for part in apply(frames, context))
+        return y, logdet, ()

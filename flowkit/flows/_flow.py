@@ -1,0 +1,206 @@
+"""Densities over sequences."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flowkit._padding import at_least_float32, fill_padding
+from flowkit.flows._affine import RecurrentAutoregressive, RecurrentCoupling
+from flowkit.flows._base import Call, SequenceTransform, State, prepare, step
+from flowkit.flows._checks import check_sequences, check_sizes, state_tensors
+from flowkit.flows._compose import Chain, check_sequence_transform
+from flowkit.flows._linear import ActNorm, InvertibleLinear, initializing
+
+
+class SequenceFlow(nn.Module):
+    r"""A density over sequences ``(B, T, D)``: a causal transform to standard normal noise.
+
+    .. math:: \log p(x_t \mid x_{<t}, c) = \log \mathcal N(y_t; 0, I)
+              + \log\Big|\det \frac{\partial y_t}{\partial x_t}\Big|
+
+    In every method, ``context`` is ``(B, C)`` or ``(B, T, C)``, and ``lengths`` is ``(B,)``.
+
+    Args:
+        transform: From data to noise.
+        features: D.
+
+    Example:
+        >>> flow = SequenceFlow(RecurrentCoupling(2), features=2)
+        >>> flow.log_prob(torch.zeros(2, 5, 2), lengths=torch.tensor([3, 5])).detach()
+        tensor([-5.5136, -9.1894])
+    """
+
+    _origin: Tensor
+
+    def __init__(self, transform: SequenceTransform, features: int) -> None:
+        super().__init__()
+        check_sequence_transform(transform)
+        check_sizes(1, features=features)
+        self.transform = transform
+        self.features = features
+        # It follows .to(), so samples have a dtype and a device even if no layer has weights.
+        self.register_buffer("_origin", torch.zeros(()), persistent=False)
+
+    def initialize(
+        self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> None:
+        """Set every :class:`ActNorm` from the real frames. Call it before wrapping in DDP."""
+        x, call = self._prepare(x, context, lengths)
+        frames = x.shape[:2].numel() if call.mask is None else int(call.mask.sum())
+        if not frames or not x.isfinite().all():
+            got = "NaN or infinity" if frames else "no frame"
+            raise ValueError(f"expected finite, real frames to initialize from, got {got}")
+        with initializing(self), torch.autocast(x.device.type, enabled=False):
+            step(self.transform, x, call, None)
+
+    def log_prob(
+        self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Give each sequence's log-density, ``(B,)``, in nats."""
+        return self._score(*self._prepare(x, context, lengths), None)[0].sum(1)
+
+    def forward(
+        self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Call :meth:`log_prob`, for wrappers such as DDP and ``torch.compile``."""
+        return self.log_prob(x, context, lengths=lengths)
+
+    def frame_log_prob(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        state: State | None = None,
+    ) -> tuple[Tensor, State]:
+        """Give each frame's log-density given the past, ``(B, T)``, and the state to go on from."""
+        return self._score(*self._prepare(x, context, lengths, state, keep_state=True), state)
+
+    def encode(
+        self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Map data to noise, ``(B, T, D)``. Autocast is off, so that :meth:`decode` undoes it."""
+        return self._exactly(*self._prepare(x, context, lengths), None)
+
+    def decode(
+        self, noise: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Map noise to data, ``(B, T, D)``, with autocast off."""
+        return self._exactly(*self._prepare(noise, context, lengths, inverse=True), None)
+
+    def sample(
+        self,
+        frames: int,
+        context: Tensor | None = None,
+        *,
+        state: State | None = None,
+        batch_size: int | None = None,
+        num_samples: int | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Draw ``(B, frames, D)``, or ``(num_samples, B, frames, D)``. Gradients pass through.
+
+        Args:
+            frames: How many new frames to draw.
+            context: ``(B, C)``, or ``(B, frames, C)`` for the new frames alone.
+            state: What :meth:`frame_log_prob` gave for the past, to forecast from it.
+            batch_size: B. It must agree with ``context`` and ``state``, and is 1 without them.
+            num_samples: How many sequences to draw for each row.
+            generator: The source of the noise.
+        """
+        batch = _batch_size(context, state, batch_size)
+        copies = 1 if num_samples is None else num_samples
+        check_sizes(0, frames=frames, batch_size=batch, num_samples=copies)
+        like = next(self.parameters(), self._origin)
+        shape = (copies * batch, frames, self.features)
+        noise = torch.randn(shape, dtype=like.dtype, device=like.device, generator=generator)
+        context, state = _repeat((context, state), copies)
+        x = self._exactly(*self._prepare(noise, context, None, state, inverse=True), state)
+        return x if num_samples is None else x.unflatten(0, (copies, batch))
+
+    def _prepare(
+        self,
+        x: Tensor,
+        context: Tensor | None,
+        lengths: Tensor | None,
+        state: State | None = None,
+        *,
+        inverse: bool = False,
+        keep_state: bool = False,
+    ) -> tuple[Tensor, Call]:
+        check_sequences(x, self.features)
+        return prepare(
+            self.transform, x, context, lengths, state, inverse=inverse, keep_state=keep_state
+        )
+
+    def _score(self, x: Tensor, call: Call, state: State | None) -> tuple[Tensor, State]:
+        noise, logdet, state = step(self.transform, x, call, state)
+        energy = at_least_float32(noise).square().sum(-1) + self.features * math.log(2 * math.pi)
+        return fill_padding(logdet - 0.5 * energy, call.mask), state
+
+    def _exactly(self, x: Tensor, call: Call, state: State | None) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return step(self.transform, x, call, state)[0]
+
+
+class LSTMFlow(SequenceFlow):
+    """A ready-made :class:`SequenceFlow`, for modelling and forecasting ``(B, T, D)``.
+
+    It is an :class:`ActNorm`, a :class:`RecurrentAutoregressive`, and then pairs of a
+    :class:`RecurrentCoupling` and an :class:`InvertibleLinear`.
+
+    Args:
+        features: D.
+        context_features: C, or 0 for no context.
+        layers: The number of pairs.
+        hidden_features: The width of each LSTM and MLP.
+
+    Example:
+        >>> flow, past = LSTMFlow(3), torch.randn(8, 20, 3)
+        >>> flow.initialize(past)
+        >>> _, state = flow.frame_log_prob(past)
+        >>> flow.sample(5, state=state, num_samples=100).shape
+        torch.Size([100, 8, 5, 3])
+    """
+
+    def __init__(
+        self, features: int, context_features: int = 0, layers: int = 4, hidden_features: int = 128
+    ) -> None:
+        check_sizes(0, layers=layers)
+        sizes = features, context_features, hidden_features
+        stack = [ActNorm(features), RecurrentAutoregressive(*sizes)]
+        for index in range(layers):
+            stack += [RecurrentCoupling(*sizes, flip=index % 2 == 1), InvertibleLinear(features)]
+        super().__init__(Chain(stack), features)
+        self.context_features = context_features
+
+    def _prepare(self, x: Tensor, context: Tensor | None, *args: Any, **kwargs: Any) -> Any:
+        if context is not None and context.shape[-1:] != (0,) and not self.context_features:
+            raise ValueError(
+                f"expected no context, got one of shape {tuple(context.shape)}; "
+                "build the flow with context_features to use it"
+            )
+        return super()._prepare(x, context, *args, **kwargs)
+
+
+def _batch_size(context: Tensor | None, state: State | None, batch_size: int | None) -> int:
+    if context is not None and context.ndim < 2:
+        raise ValueError(
+            f"expected context of shape (B, C) or (B, frames, C), got {tuple(context.shape)}; "
+            "add a batch axis"
+        )
+    sources = {"context": context, "state": next(state_tensors(state), None)}
+    sizes = {name: len(tensor) for name, tensor in sources.items() if tensor is not None}
+    if batch_size is not None:
+        sizes["batch_size"] = batch_size
+    if len(set(sizes.values())) > 1:
+        raise ValueError(f"expected one batch size, got {sizes}; use num_samples for more draws")
+    return next(iter(sizes.values()), 1)
+
+
+def _repeat(value: Any, copies: int) -> Any:
+    if isinstance(value, Tensor):
+        return value.expand(copies, *value.shape).flatten(0, 1)
+    return None if value is None else tuple(_repeat(part, copies) for part in value)
