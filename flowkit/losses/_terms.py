@@ -59,7 +59,7 @@ def gaussian_log_likelihood(
 
     Example:
         >>> gaussian_log_likelihood(torch.zeros(1, 3, 4, 4), torch.full((1, 3, 4, 4), 0.5))
-        tensor([-50.1091])
+        tensor([-50.1090])
     """
     _check_same_shape(mean=mean, x=x)
     mask = frame_mask(x, lengths)
