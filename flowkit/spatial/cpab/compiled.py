@@ -6,14 +6,16 @@ numba's own threading layers, they are safe after a fork and when several thread
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from flowkit.spatial.cpab import kernel
-from flowkit.spatial.cpab.limits import MAX_STEPS, SLACK, too_strong
+from flowkit.spatial._checks import largest, no_autocast
+from flowkit.spatial.cpab import kernel, vectorised
+from flowkit.spatial.cpab.limits import KERNEL_STEPS, SLACK, too_strong
 from flowkit.spatial.cpab.mesh import Mesh
 
 T = TypeVar("T")
@@ -23,6 +25,8 @@ BLOCK = 2**13
 WAVE = 128
 # The most pieces kept for one backward pass: 200 MB. Blocks past their share are traced again.
 KEPT_PIECES = 2**22
+# In half cells for each unit of time. Faster fields would overflow the kernel's series.
+MAX_SPEED = 1e12
 
 
 class Tape(NamedTuple):
@@ -114,12 +118,12 @@ class Paths:
         """Trace one block. Each tape is overwritten by the next."""
         stop = min(start + BLOCK, self.blocks.stop)
         fields, wave = self._empty_fields(), np.empty(WAVE, kernel.PATH)
-        pieces = np.empty(MAX_STEPS + 1, kernel.PIECE)
+        pieces = np.empty(KERNEL_STEPS + 1, kernel.PIECE)
         arguments = (self.mesh, self.velocities, self.points, moved, logdet)
         while start < stop:
             end, length = kernel.trace(*arguments, start, stop, self.slack, *fields, wave, pieces)
             if length == kernel.TOO_STRONG:
-                raise too_strong()
+                raise too_strong(KERNEL_STEPS)
             if end == start:  # The paths are so long that one wave overflows the tape.
                 wave = wave[: len(wave) // 2]
                 continue
@@ -151,11 +155,20 @@ class _Integrate(torch.autograd.Function):
         velocities, points = ctx.saved_tensors
         # A graph can outlive its backward pass, as the loss in a log does; the tapes must not.
         kept, ctx.kept = ctx.kept or {}, None
-        by_velocities, by_points = Paths(ctx.mesh, velocities, points).backward(kept, *grads)
+        if torch.is_grad_enabled():  # A second derivative may follow, which needs autograd's graph.
+            with no_autocast(points.device):
+                pull = torch.func.vjp(partial(vectorised.integrate, ctx.mesh), velocities, points)[
+                    1
+                ]
+                by_velocities, by_points = pull(grads)
+        else:
+            by_velocities, by_points = Paths(ctx.mesh, velocities, points).backward(kept, *grads)
         return None, by_velocities, by_points, None
 
 
 def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """Where the points are after unit time, and log|det J|."""
+    if largest(velocities.detach().abs()) * int(mesh.cells.max()) > MAX_SPEED:
+        raise too_strong(KERNEL_STEPS)
     needs_grad = torch.is_grad_enabled() and (velocities.requires_grad or points.requires_grad)
     return _Integrate.apply(mesh, velocities, points, {} if needs_grad else None)

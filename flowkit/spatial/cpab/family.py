@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from flowkit.spatial._checks import check_sizes
+from flowkit.spatial._checks import check_sizes, largest, no_autocast, working_dtype
 from flowkit.spatial.base import Diffeomorphism, Family, Layout
+from flowkit.spatial.cpab import vectorised
 from flowkit.spatial.cpab.mesh import Mesh, build_mesh
+from flowkit.spatial.cpab.prior import FieldPrior, smoothness_prior
+
+_BACKENDS = ("auto", "numba", "torch")
+_MAX_CELLS = 2**17
+# Beyond this, a point's weights could overflow.
+_MAX_COORDINATE = 1e30
 
 
 class CPABMap(Diffeomorphism):
+    """Where a continuous piecewise-affine field carries a point in unit time."""
+
     def __init__(self, velocities: Tensor, mesh: Mesh, backend: str, layout: Layout) -> None:
         super().__init__(layout)
         self._velocities, self._mesh, self._backend = velocities, mesh, backend
@@ -23,17 +33,64 @@ class CPABMap(Diffeomorphism):
         return CPABMap(-self._velocities, self._mesh, self._backend, self._layout)
 
     @torch.compiler.disable
-    def _move_with_logdet(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        from flowkit.spatial.cpab.compiled import integrate
+    def velocity(self, points: Tensor) -> Tensor:
+        """The field at points ``(N, ndim)`` or ``(B, N, ndim)``, of shape ``(B, N, ndim)``."""
+        points, dtype = self._prepare(points)
+        _check_finite(points)
+        with no_autocast(points.device):
+            velocities = self._velocities.to(points.dtype)
+            return vectorised.velocity(self._mesh, velocities, points).to(dtype)
 
+    @torch.compiler.disable
+    def _move_with_logdet(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        _check_finite(points)
+        integrate = vectorised.integrate
+        if self._backend != "torch" and points.is_cpu:
+            from flowkit.spatial.cpab.compiled import integrate
         velocities = self._velocities.to(points.dtype)
-        if len(velocities) == 1:
-            moved, logdet = integrate(self._mesh, velocities, points.reshape(1, -1, self.ndim))
-            return moved.view(points.shape), logdet.view(points.shape[:2])
-        return integrate(self._mesh, velocities, points)
+        if len(velocities) != 1:
+            return integrate(self._mesh, velocities, points)
+        moved, logdet = integrate(self._mesh, velocities, points.flatten(0, 1)[None])
+        return moved.reshape(points.shape), logdet.reshape(points.shape[:2])
+
+
+def _check_finite(points: Tensor) -> None:
+    if not (size := largest(points.detach().abs())) <= _MAX_COORDINATE:
+        raise ValueError(
+            f"expected finite points, at most {_MAX_COORDINATE:g} from the origin, got {size:g}; "
+            "the domain is [-1, 1] on each axis"
+        )
 
 
 class CPAB(Family):
+    r"""Diffeomorphisms that follow a continuous piecewise-affine velocity field for unit time.
+
+    .. math:: t(x) = \phi(1), \qquad \phi'(s) = v(\phi(s)), \qquad \phi(0) = x
+
+    A 1-D cell is an interval, a 2-D cell is four triangles about its centre, and a 3-D cell is six
+    Kuhn tetrahedra. The field is affine on each, and ``theta.view(B, V, ndim)[:, i]`` is its value
+    at ``vertices[i]``. Negating theta inverts the map. Paths are integrated exactly, from wall to
+    wall, and the transforms have ``velocity``. From Freifeld et al., "Highly-Expressive Spaces of
+    Well-Behaved Transformations: Keeping It Simple", ICCV 2015.
+
+    Args:
+        cells: The number of cells along x, y and z: the reverse of an image's shape.
+        zero_boundary: Whether the border, and everything outside it, stays in place. If not, the
+            field outside is v(clamp(x)).
+        backend: ``"numba"`` is the compiled kernel, for the CPU. ``"torch"`` is plain PyTorch, for
+            any device. ``"auto"`` chooses by the device of theta.
+
+    Example:
+        >>> family = CPAB(cells=(2,))
+        >>> family.vertices
+        tensor([[0.]])
+        >>> t = family(torch.tensor([[1.0]]))  # v(x) = 1 − |x|
+        >>> t(torch.tensor([[-0.5], [0.5], [1.0]])).flatten()
+        tensor([0.2642, 0.8161, 1.0000])
+    """
+
+    _like: Tensor
+
     def __init__(
         self,
         cells: Sequence[int] = (4, 4),
@@ -42,14 +99,71 @@ class CPAB(Family):
         backend: Literal["auto", "numba", "torch"] = "auto",
     ) -> None:
         cells = check_sizes("cells", cells, None, least=1)
+        if math.prod(size + 2 for size in cells) > _MAX_CELLS:
+            raise ValueError(
+                f"expected at most {_MAX_CELLS} cells, counting a layer outside, got {cells}; "
+                "use a coarser mesh"
+            )
+        if zero_boundary not in (True, False):
+            raise TypeError(f"expected zero_boundary as True or False, got {zero_boundary!r}")
+        if backend not in _BACKENDS:
+            raise ValueError(f"expected a backend among {list(_BACKENDS)}, got {backend!r}")
         mesh = build_mesh(cells, zero_boundary)
+        if not len(mesh.vertices):
+            raise ValueError(
+                f"cells={cells} has every vertex on the fixed border; "
+                "use 2 or more cells on each axis, or zero_boundary=False"
+            )
         super().__init__(len(cells), mesh.vertices.size)
         self.cells, self.zero_boundary, self.backend = cells, zero_boundary, backend
+        # The mesh stays in float64, so that .float().double() loses nothing. This empty buffer
+        # only follows the module's dtype and device.
         self._mesh = mesh
+        self.register_buffer("_like", torch.empty(0), persistent=False)
 
     @property
     def vertices(self) -> Tensor:
-        return torch.tensor(self._mesh.vertices).float()
+        """The free vertices, ``(V, ndim)``: corners before centres, x varying fastest."""
+        return torch.tensor(self._mesh.vertices, dtype=self._like.dtype, device=self._like.device)
+
+    @torch.compiler.disable
+    def prior(self, length_scale: float, scale: float) -> FieldPrior:
+        r"""A Gaussian over theta that favours smooth fields, to sample from or as a penalty.
+
+        Each component of the velocity is a Gaussian process with the covariance
+
+        .. math:: \mathrm{scale}^2 \exp\left(-\|x - x'\|^2 / (2\,\mathrm{length\_scale}^2)\right)
+
+        This is the squared-exponential prior of Freifeld et al., on the vertices' velocities where
+        they put it on the cells' matrices, so it means the same on every mesh. With a fixed
+        boundary it is conditioned on zeros there, and rescaled. Each vertex also has independent
+        noise of ``scale / 100``. Building it factorises a V×V matrix, so build it once.
+
+        Args:
+            length_scale: The distance over which velocities agree; the domain is 2 wide.
+            scale: The standard deviation of a component at the centre of the domain.
+
+        Returns:
+            A ``MultivariateNormal`` in the family's dtype and on its device, whose ``sample`` and
+            ``rsample`` take a ``generator``.
+
+        Example:
+            >>> prior = CPAB(cells=(4, 4)).prior(length_scale=0.5, scale=0.1)
+            >>> theta = prior.sample((8,), generator=torch.Generator().manual_seed(0))
+            >>> theta.shape, prior.log_prob(theta).shape
+            (torch.Size([8, 50]), torch.Size([8]))
+        """
+        like = self._like.to(working_dtype(self._like.dtype))
+        vertices = torch.from_numpy(self._mesh.vertices)
+        return smoothness_prior(vertices, self.zero_boundary, length_scale, scale, like)
+
+    def extra_repr(self) -> str:
+        return f"cells={self.cells}, zero_boundary={self.zero_boundary}, backend={self.backend!r}"
 
     def _build(self, theta: Tensor, layout: Layout) -> CPABMap:
-        return CPABMap(theta.unflatten(1, (-1, self.ndim)), self._mesh, self.backend, layout)
+        if self.backend == "numba" and not theta.is_cpu:
+            raise ValueError(
+                f'backend="numba" needs theta on the CPU, got {theta.device}; use backend="auto"'
+            )
+        velocities = theta.unflatten(1, (self.num_params // self.ndim, self.ndim))
+        return CPABMap(velocities, self._mesh, self.backend, layout)

@@ -23,7 +23,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from flowkit.spatial.cpab.limits import MAX_STEPS
+from flowkit.spatial.cpab.limits import KERNEL_STEPS
 from flowkit.spatial.cpab.mesh import Mesh
 from flowkit.spatial.cpab.simd import Vector, if_less, load, sqrt, store, vector
 
@@ -262,7 +262,7 @@ def _trace_wave(
         _begin_piece(paths[i], tape, length, offset + i, simplex, w, 1.0)
         length += 1
 
-    for _ in range(MAX_STEPS):
+    for _ in range(KERNEL_STEPS):
         for i in range(active):
             path = paths[i]
             simplex, field = path.simplex, fields[path.simplex]
@@ -429,7 +429,7 @@ def _through_piece(
         store(total, load(total) + w0[k] * by_w0 + w1[k] * by_w1 + w2[k] * by_w2 + w3[k] * by_w3)
     # A fixed point on the border can repel so hard that g overflows, and its weights of exactly
     # zero would then give NaN where the gradient is zero.
-    return _max(_min(g + _mix(by_w0, ax, ay, az), _all(1e200)), _all(-1e200))
+    return _max(_all(-1e200), _min(_all(1e200), g + _mix(by_w0, ax, ay, az)))
 
 
 @_entry_point

@@ -1,0 +1,176 @@
+"""The integrator in plain PyTorch, for any device and for second derivatives.
+
+It takes the same steps as ``kernel``, which explains them, but sums the plain Taylor series and
+leaves the gradient to autograd. Paths run along the last axis of every tensor.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from flowkit.spatial._checks import largest
+from flowkit.spatial.cpab.limits import SLACK, VECTORISED_STEPS, too_strong
+from flowkit.spatial.cpab.mesh import Mesh
+
+# The first term left out of a step's series is below the rounding error.
+_TERMS = {torch.float32: 10, torch.float64: 18}
+
+
+def velocity(mesh: Mesh, velocities: Tensor, points: Tensor) -> Tensor:
+    """The field with velocities ``(B, V, ndim)`` at points ``(1 or B, N, ndim)``."""
+    mesh = _tensors(mesh, points)
+    simplex, weights = _locate(mesh, points)
+    rows = torch.arange(len(velocities), device=points.device)[:, None, None]
+    at_vertices = pad(velocities, (0, 0, 0, 1))[rows, mesh.vertex_ids[simplex]]
+    return (weights[..., None] * at_vertices).sum(2)
+
+
+def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Where points ``(1 or B, N, ndim)`` are after unit time, and log|det J|."""
+    mesh, slack = _tensors(mesh, points), SLACK[points.dtype]
+    generators, traces, radii = _fields(mesh, velocities)
+    if not largest(radii) < VECTORISED_STEPS:
+        raise too_strong(VECTORISED_STEPS)
+    batch, count = len(velocities), points.shape[1]
+    simplex, w = _locate(mesh, points)
+    w = w - w.detach().clamp(max=0)
+    # Carrying this rounding error along leaves a point that does not move exactly in place.
+    residual = (points - _position(mesh, simplex, w)).detach()
+    simplex, w = simplex.expand(batch, -1).flatten(), w.expand(batch, -1, -1).flatten(0, 1).T
+    path = torch.arange(batch * count, device=points.device)
+    time_left, logdet, finished = torch.ones_like(w[0]), torch.zeros_like(w[0]), []
+
+    for _ in range(VECTORISED_STEPS):
+        field = path // count * len(mesh.neighbours) + simplex
+        w, duration, crossed = _step(w, generators[..., field], radii[field], time_left, slack)
+        time_left, logdet = time_left - duration, logdet + duration * traces[field]
+        simplex, w = _hop(mesh, simplex, w, crossed)
+        if not largest(time_left) > 0:
+            break
+        done, going = (time_left <= 0).nonzero()[:, 0], (time_left > 0).nonzero()[:, 0]
+        finished.append([x[..., done] for x in (path, simplex, w, logdet)])
+        path, simplex, w, logdet, time_left = (
+            x[..., going] for x in (path, simplex, w, logdet, time_left)
+        )
+    else:
+        raise too_strong(VECTORISED_STEPS)
+
+    finished.append([path, simplex, w, logdet])
+    path, simplex, w, logdet = (torch.cat(parts, -1) for parts in zip(*finished, strict=True))
+    order = path.argsort().view(batch, count)
+    return residual + _position(mesh, simplex[order], w.T[order]), logdet[order]
+
+
+def _tensors(mesh: Mesh, points: Tensor) -> Mesh:
+    """The tables without their padding, on the device of the points."""
+    ndim = points.shape[-1]
+    trimmed = mesh._replace(
+        vertex_ids=mesh.vertex_ids[:, : ndim + 1],
+        to_weights=mesh.to_weights[:, [*range(ndim), 3], : ndim + 1],
+        to_point=mesh.to_point[:, : ndim + 1, :ndim],
+        hops=mesh.hops[:, : ndim + 1, : ndim + 1],
+    )
+    dtypes = {"f": points.dtype, "i": torch.int64}
+    return Mesh._make(
+        torch.as_tensor(table, dtype=dtypes[table.dtype.kind], device=points.device)
+        for table in trimmed
+    )
+
+
+def _locate(mesh: Mesh, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The simplex of each point, as ``Mesh.lookup`` describes it, and the weights in it."""
+    x = points.detach()
+    scaled = (x.clamp(-1, 1) + 1) * (mesh.cells / 2)
+    cell = scaled.long().minimum(mesh.cells - 1)
+    sizes = mesh.cells + 2
+    box = ((cell + 1 + (x > 1).long() - (x < -1).long()) * (sizes.cumprod(0) // sizes)).sum(-1)
+    match (scaled - cell).unbind(-1):
+        case u, v:
+            code = (u > v) + 2 * (u + v > 1)
+        case u, v, w:
+            code = (u > v) + 2 * (v > w) + 4 * (u > w)
+        case _:
+            code = torch.zeros_like(box)
+    simplex = mesh.lookup[box, code]
+    return simplex, (pad(points, (0, 1), value=1.0)[..., None] * mesh.to_weights[simplex]).sum(-2)
+
+
+def _position(mesh: Mesh, simplex: Tensor, w: Tensor) -> Tensor:
+    to_point = mesh.to_point[simplex]
+    return to_point[..., 0, :] + (w[..., 1:, None] * to_point[..., 1:, :]).sum(-2)
+
+
+def _fields(mesh: Mesh, velocities: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The generator, trace and radius of each row's field on each simplex, as in ``kernel``."""
+    at_vertices, slopes = pad(velocities, (0, 0, 0, 1))[:, mesh.vertex_ids], mesh.to_weights[:, :-1]
+    # No matmul: a GPU may be set to run it at reduced precision.
+    generators = (at_vertices[..., None] * slopes[:, None]).sum(3).flatten(0, 1).permute(1, 2, 0)
+    linear = (slopes[..., None] * at_vertices.detach()[:, :, None]).sum(3).flatten(0, 1)
+    missing = 3 - velocities.shape[2]
+    x, y, z = pad(linear, (0, missing, 0, missing)).unbind(1)
+    minors = [torch.linalg.cross(a, b) for a, b in ((y, z), (z, x), (x, y))]
+    c0 = (x[:, 0] + y[:, 1] + z[:, 2]).abs()
+    c1 = (minors[0][:, 0] + minors[1][:, 1] + minors[2][:, 2]).abs()
+    c2 = (x * minors[0]).sum(1).abs()
+    radii = c0 / 2 + (c0 * c0 / 4 + c1).sqrt() + c2 ** (1 / 3)
+    return generators.contiguous(), generators.diagonal().sum(1), radii
+
+
+def _times(w: Tensor, matrices: Tensor) -> Tensor:
+    return (w[:, None] * matrices).sum(0)
+
+
+def _step(
+    w: Tensor, generator: Tensor, radius: Tensor, time_left: Tensor, slack: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Go as far as is safe. Return the weights, the time taken and who crossed a wall."""
+    limit = time_left.detach().minimum(1 / radius)
+    duration = _safe_step(w.detach(), generator.detach(), radius, limit, slack)
+    scaled, change = generator * duration, torch.zeros_like(w)
+    for k in range(_TERMS[w.dtype], 0, -1):
+        change = _times(w + change, scaled) / k
+    w = w + change
+    last = duration >= time_left
+    crossed = (w.detach().amin(0) < -slack / 2) & ~last
+
+    # The delay is zero, but its first two derivatives are those of the time that ends the step.
+    w1 = _times(w, generator)
+    w2 = _times(w1, generator)
+    wall = w.detach().min(0, keepdim=True).indices
+    depth, speed, bend = (x.gather(0, wall)[0] for x in (w, w1, w2))
+    # Where a path grazes a wall those derivatives do not exist, and they are left out.
+    head_on = crossed & (-speed > torch.finfo(w.dtype).eps ** 0.5 * w1.detach().abs().amax(0))
+    speed = torch.where(head_on, speed, 1)
+    delay = torch.where(head_on, depth.detach() - depth, 0) / speed
+    delay = torch.where(last, time_left - time_left.detach(), delay - bend / speed * delay**2 / 2)
+    w = w + delay * (w1 + delay / 2 * w2)
+    if w.requires_grad:
+        w.register_hook(_saturate)
+    return w, duration + delay, crossed
+
+
+def _saturate(gradient: Tensor | None) -> Tensor | None:
+    """Keep a fixed point that repels hard from giving inf · 0 where the gradient is zero."""
+    if gradient is None:
+        return None
+    bound = torch.finfo(gradient.dtype).max ** 0.75
+    return torch.where(gradient.isfinite(), gradient.clamp(-bound, bound), gradient)
+
+
+def _safe_step(w: Tensor, generator: Tensor, radius: Tensor, limit: Tensor, slack: float) -> Tensor:
+    room = (w + slack).clamp(min=slack / 2)
+    w1 = _times(w, generator)
+    w2 = _times(w1, generator)
+    w3 = _times(w2, generator)
+    horizon = torch.where(w1 < 0, -2 * room / w1, limit).minimum(limit)
+    later = w3.abs().maximum(radius * w2.abs().maximum(radius * w1.abs()))
+    bend = w2 + horizon / 3 * (w3.clamp(max=0) - 0.31 * radius * horizon * later)
+    q = w1.abs() + (w1 * w1 - 2 * room * bend).sqrt()
+    root = torch.where(w1 > 0, -q / bend, 2 * room / q)
+    return torch.where((root >= 0) & (root < horizon), root, horizon).amin(0)
+
+
+def _hop(mesh: Mesh, simplex: Tensor, w: Tensor, crossed: Tensor) -> tuple[Tensor, Tensor]:
+    wall = w.detach().min(0).indices
+    behind = _times(w, mesh.hops.permute(1, 2, 0)[..., mesh.hop_ids[simplex, wall]])
+    return mesh.neighbours[simplex, wall].where(crossed, simplex), behind.where(crossed, w)
