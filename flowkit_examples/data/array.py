@@ -89,7 +89,7 @@ def stored_arrays(path: Path) -> list[StoredArray]:
         found = [_header(path, name, sizes[name]) for name in names]
     else:
         found = [_header(path, None, path.stat().st_size)]
-    numeric = [array for array in found if array.dtype.kind in "buif" and math.prod(array.shape)]
+    numeric = [array for array in found if array.dtype.kind in "buif" and 0 not in array.shape]
     if not numeric:
         if any(array.dtype.hasobject for array in found):
             raise Damaged("it holds Python objects, which are never unpickled; save plain numbers")

@@ -122,12 +122,7 @@ class _Reader:
         out.end(rate=self.analysis.rate / self.analysis.hop)
 
     def _file(self, name: str) -> IO[bytes]:
-        if self.archive is None:
-            return (self.root / name).open("rb")
-        try:
-            return self.archive.open(name)
-        except RuntimeError as error:
-            raise Damaged("it is encrypted or packed in an unusual way; unpack it") from error
+        return self.archive.open(name) if self.archive else (self.root / name).open("rb")
 
 
 def _check_rate(rate: int) -> None:
@@ -137,7 +132,8 @@ def _check_rate(rate: int) -> None:
 
 @contextmanager
 def _open(file: IO[bytes]) -> Iterator[tuple[InputContainer, av.AudioStream]]:
-    with open_media(file, "a WAV or FLAC sound") as container:
+    # FFmpeg would otherwise spend most of its time searching plain samples for another codec.
+    with open_media(file, "a WAV or FLAC sound", max_probe_packets="1") as container:
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise Damaged("it has no sound that FFmpeg can decode")
         yield container, container.streams.audio[0]

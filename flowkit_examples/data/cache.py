@@ -49,7 +49,10 @@ class Header(NamedTuple):
 
 
 Plan = dict[str, Any]
-"""What a reader settles from all the headers: the ``shape`` and ``dtype`` of a frame, at least."""
+"""What a reader settles from all the headers: the ``shape`` and ``dtype`` of a frame, at least.
+
+A ``note`` in it is told to the user at each read.
+"""
 
 
 @dataclass
@@ -87,7 +90,8 @@ class Writer:
         self._length += len(frames)
         check_frames(self._path, self._length)
         with writing():
-            self._file.write(np.ascontiguousarray(frames, self._plan["dtype"]).data)
+            for block in blocks(frames):
+                self._file.write(np.ascontiguousarray(block, self._plan["dtype"]).data)
 
     def end(self, suffix: str = "", rate: float | None = None) -> None:
         """Close the current recording, whose name is the file's with ``suffix`` added."""
@@ -259,8 +263,7 @@ class _Earlier:
 
     def copy(self, name: str, stamp: int, out: Writer) -> bool:
         for i in range(*self.spans.get(stamp, (0, 0))):
-            for block in blocks(self.frames[self.starts[i] : self.starts[i + 1]]):
-                out.write(block)
+            out.write(self.frames[self.starts[i] : self.starts[i + 1]])
             out.end(self.index.suffixes[i], self.index.rates[i])
             out.note = self.index.notes.get(name, "")
         return bool(out.recordings)
@@ -281,6 +284,8 @@ def _report(reader: Reader, index: Index, skip_damaged: bool) -> None:
     _check_damage(reader, index.damage, skip_damaged)
     for name, why in index.damage.items():
         logger.warning("skipped %s (%s)", reader.root / name, why)
+    if note := index.plan.get("note"):
+        logger.warning("%s", note)
     alike: dict[str, list[str]] = {}
     for name, note in index.notes.items():
         alike.setdefault(note, []).append(name)

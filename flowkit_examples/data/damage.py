@@ -13,6 +13,8 @@ from typing import IO
 
 import av
 
+_SEGMENT = b"\x18\x53\x80\x67"  # The Matroska element that holds everything that plays.
+
 
 class Damaged(Exception):
     """A file cannot be read to its end. The message says why, and leaves out the file's name."""
@@ -25,6 +27,7 @@ DECODING_ERRORS = (
     EOFError,
     IndexError,
     OSError,
+    RuntimeError,  # From zipfile, for encryption or an unknown compression.
     SyntaxError,
     ValueError,
     struct.error,
@@ -91,20 +94,24 @@ def _end_of_chunks(file: IO[bytes], size: int) -> int:
 
 
 def _end_of_elements(file: IO[bytes], size: int) -> int:
-    position = 0
-    while position < size:
+    position, end = 0, None
+    while position < (end or size) <= size:
         head = _read(file, position, 12).ljust(12, b"\0")
         name = 9 - head[0].bit_length()
         width = 9 - head[name].bit_length()
         if name > 4 or width > 8:
-            break
+            if end is None:
+                break
+            raise Damaged(f"it holds no video from byte {position:,} on")  # A broken-off download.
         unknown = 2 ** (7 * width) - 1
         length = int.from_bytes(head[name : name + width]) & unknown
-        # A live recording leaves a size unknown; the element's children then tell.
-        position += name + width + (0 if length == unknown else length)
-        if head.startswith(b"\x18\x53\x80\x67") and length != unknown:
-            break  # The segment holds everything that plays.
-    return position
+        position += name + width
+        # A live recording leaves sizes unknown; the element's children then tell.
+        if length != unknown and head.startswith(_SEGMENT):
+            end = position + length
+        elif length != unknown:
+            position += length
+    return end or position
 
 
 def _end_of_blocks(file: IO[bytes], size: int) -> int:

@@ -1,5 +1,6 @@
 """Bringing pictures of any size and shape to the one frame that a model sees."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -65,12 +66,13 @@ class Framing:
         pixels = np.asarray(image.convert("L" if self.channels == 1 else "RGB"))
         return np.atleast_3d(pixels).transpose(2, 0, 1)
 
-    def fit_all(self, frames: np.ndarray) -> np.ndarray:
-        """The same for uint8 ``(T, H, W, C)``, with 1 to 4 channels."""
+    def fit_all(self, frames: np.ndarray) -> Iterator[np.ndarray]:
+        """The same for uint8 ``(T, H, W, C)`` with 1 to 4 channels, in blocks of frames."""
         if frames.shape[1:] == (self.height, self.width, self.channels):
-            return frames.transpose(0, 3, 1, 2)
-        pictures = frames[..., 0] if frames.shape[-1] == 1 else frames
-        return np.stack([self.fit(Image.fromarray(picture)) for picture in pictures])
+            yield frames.transpose(0, 3, 1, 2)
+        else:
+            for picture in frames[..., 0] if frames.shape[-1] == 1 else frames:
+                yield self.fit(Image.fromarray(picture))[None]
 
 
 def to_bytes(values: np.ndarray, white: float) -> np.ndarray:

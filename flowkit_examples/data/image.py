@@ -9,16 +9,26 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
 
 from flowkit_examples.data.cache import Header, Writer
-from flowkit_examples.data.damage import Damaged, check_complete
+from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, check_complete
 from flowkit_examples.data.framing import Framing, to_bytes
 from flowkit_examples.data.limits import check_frames, check_pixels
 from flowkit_examples.data.timing import play
 
 # Pillow goes by content, and would hand a PostScript file named x.png to Ghostscript.
 _FORMATS = ("PNG", "JPEG", "TIFF", "PPM", "BMP", "WEBP", "GIF")
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 _PILLOW_SETTINGS = threading.RLock()
 
@@ -27,8 +37,7 @@ def probe_image(path: Path) -> Header:
     """The size on screen and the number of pages; one channel if the file can hold only grey."""
     with _open(path) as image:
         width, height = image.size
-        # Pillow gives a TIFF's size as it is shown, and any other's as it is stored.
-        if image.format != "TIFF" and _orientation(image) > 4:
+        if _orientation(image) > 4:
             width, height = height, width
         check_frames(path, pages := _count_pages(image))
         return Header((1 if _is_grey(image) else 3, height, width), pages)
@@ -100,10 +109,14 @@ def _delay(page: Image.Image) -> float:
 
 
 def _orientation(image: Image.Image) -> int:
-    if "exif" not in image.info:
-        return 1  # To look further, Pillow would decode a whole PNG.
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
-    return orientation if isinstance(orientation, int) and orientation <= 8 else 1
+    """The EXIF orientation that is still to be applied; Pillow turns a TIFF by itself."""
+    if image.format == "TIFF" or "exif" not in image.info:
+        return 1
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except DECODING_ERRORS:
+        return 1  # Broken metadata does not harm the picture.
+    return orientation if orientation in _TURNS else 1
 
 
 def _is_grey(image: Image.Image) -> bool:
@@ -112,7 +125,9 @@ def _is_grey(image: Image.Image) -> bool:
 
 def _as_shown(page: Image.Image) -> Image.Image:
     """The page upright and in sRGB, as L or RGB, with alpha if it has any."""
-    image = ImageOps.exif_transpose(page)
+    page.load()
+    turn = _TURNS.get(_orientation(page))
+    image = page if turn is None else page.transpose(turn)
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)
         if not np.isfinite(values).all():

@@ -52,6 +52,8 @@ def kind_of(path: PathLike, *, layout: str | None = None) -> Kind:
     votes: Counter[Kind] = Counter()
     for name in names:
         votes[kinds.get(suffix(name), "video")] += 1 if suffix(name) in TABLES else 3
+    if len(votes) > 1 and any(suffix(name) in IMAGES for name in names):
+        votes["video"] -= 3  # One picture may be a cover or a plot.
     order: tuple[Kind, ...] = ("audio", "vectors", "video")
     return max(order, key=votes.__getitem__)
 

@@ -53,10 +53,12 @@ def picture_layout(stored: StoredArray, layout: str | None, still: bool) -> str:
     }
     # Alpha is expected only on the last axis; four of anything elsewhere are frames or clips.
     fits = [k for k in sizes if sizes[k].get("C", 1) in ((1, 3, 4) if k[-1] == "C" else (1, 3))]
-    fits = [k for k in fits if min(sizes[k]["H"], sizes[k]["W"]) > 4] or fits
-    if still and "NHW" in fits and "CHW" in fits:
-        fits.remove("CHW")  # Three grey images are likelier than a data set of one.
-    fits = [k for k in fits if "C" in k] or fits
+    # Pictures 4 pixels wide or less are likelier to be channels, or a skeleton's coordinates.
+    if max(stored.shape[-2:], default=0) > 4:
+        fits = [k for k in fits if min(sizes[k]["H"], sizes[k]["W"]) > 4 or "C" in k]
+        fits = [k for k in fits if min(sizes[k]["H"], sizes[k]["W"]) > 4] or fits
+    if not still or stored.shape[:1] == (1,):
+        fits = [k for k in fits if "C" in k] or fits
     if len(fits) > 1:
         raise _ambiguous(stored, fits)
     if not fits:

@@ -22,7 +22,7 @@ PathLike = str | os.PathLike[str]
 
 
 def suffix(name: PathLike) -> str:
-    return "." + os.fspath(name).rpartition(".")[2].lower()
+    return "".join(os.fspath(name).rpartition(".")[1:]).lower()
 
 
 def natural_key(name: str) -> str:

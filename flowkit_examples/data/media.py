@@ -18,11 +18,13 @@ _OPTIONS = {
 
 
 @contextmanager
-def open_media(file: IO[bytes], kind: str) -> Iterator[InputContainer]:
+def open_media(file: IO[bytes], kind: str, **options: str) -> Iterator[InputContainer]:
     """The container in ``file``; ``kind`` is what to call it if it is none."""
     check_complete(file)
     try:
-        container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace")
+        container = av.open(
+            file, "r", container_options=_OPTIONS | options, metadata_errors="replace"
+        )
     except (av.FFmpegError, OSError) as error:
         raise Damaged(f"not {kind}, or its header is damaged") from error
     with container:

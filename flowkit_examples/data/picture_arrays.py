@@ -58,7 +58,8 @@ def decode_array(
             recordings = stored.recordings(arranged(array, axes, "NTHWC"), "N" in axes)
         for suffix, frames in recordings:
             for block in blocks(frames):
-                out.write(framing.fit_all(to_bytes(block, whites[stored.dtype.name])))
+                for fitted in framing.fit_all(to_bytes(block, whites[stored.dtype.name])):
+                    out.write(fitted)
             out.end(suffix)
 
 

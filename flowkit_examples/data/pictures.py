@@ -88,7 +88,7 @@ def read_clips(
     root, names = list_files(path, known := VIDEOS + IMAGES + ARRAYS)
     folders: dict[str, list[str]] = {}
     if path.is_dir():
-        root, names, folders = _recordings(root, _without_side_arrays(root, names, layout))
+        root, names, folders = _recordings(root, _without_side_arrays(root, names))
     if not names:
         raise nothing_found(path, "videos, frames or arrays", known)
     reader = _Reader(root, names, options, folders)
@@ -99,6 +99,7 @@ def read_images(
     path: PathLike,
     *,
     size: int | tuple[int, int] | None = None,
+    longest: int | None = None,
     channels: int | None = None,
     crop: str = "center",
     layout: str | None = None,
@@ -110,6 +111,7 @@ def read_images(
     Args:
         path: An image, an .npy or .npz file, or a folder that holds either at any depth.
         size: The side of a square image, or its height and width. By default, the commonest size.
+        longest: Without a ``size``, scale the commonest size down until no side is longer.
         channels: 1 or 3. By default 1 if no image has any colour.
         crop: As in `read_clips`.
         layout: The axes of arrays, such as ``"NHWC"``. By default they are inferred.
@@ -128,12 +130,12 @@ def read_images(
         ('digits.npy[4]', torch.Size([2, 1, 28, 28]))
     """
     sides, layout = None if size is None else frame_size(size), given_layout(layout, "NCHW", "HW")
-    options = _Options(sides, crop, channels, layout, enlarge, still=True)
+    options = _Options(sides, crop, channels, layout, enlarge, still=True, longest=longest)
     path = existing(path)
     root, names = list_files(path, known := (*IMAGES, ".gif", *ARRAYS))
     if not names:
         raise nothing_found(path, "images or arrays", known)
-    names = _without_side_arrays(root, names, layout)
+    names = _without_side_arrays(root, names)
     return Images(cache.load(path, [options], _Reader(root, names, options), skip_damaged), names)
 
 
@@ -146,23 +148,25 @@ class _Options:
     enlarge: bool
     fps: float | None = None
     still: bool = False
+    longest: int | None = None
 
     def __post_init__(self) -> None:
         if self.crop not in CROPS:
             raise InputError(f"expected --crop to be center, pad or stretch, got {self.crop!r}")
+        if self.longest is not None:
+            frame_size(self.longest)
         if self.channels not in (None, 1, 3):
             raise InputError(f"expected 1 or 3 channels, got {self.channels}")
 
 
-def _without_side_arrays(root: Path, names: list[str], layout: str | None) -> list[str]:
+def _without_side_arrays(root: Path, names: list[str]) -> list[str]:
     """Leave out arrays of labels or landmarks, unless there is nothing else."""
-    if layout is not None and len(layout) == 2:
+    aside = [n for n in names if suffix(n) in ARRAYS and holds_pictures(root / n) is False]
+    if len(aside) in (0, len(names)):
         return names
-    kept = [n for n in names if suffix(n) not in ARRAYS or holds_pictures(root / n) is not False]
-    # Pictures may be one to an array, which makes them look like a table: go by the majority.
-    return (
-        kept if len(kept) >= len(names) / 2 or any(suffix(n) not in ARRAYS for n in kept) else names
-    )
+    more = f" and {len(aside) - 1} more" if len(aside) > 1 else ""
+    logger.warning("left out %s%s: not an array of pictures", root / aside[0], more)
+    return sorted(set(names) - set(aside), key=natural_key)
 
 
 def _recordings(root: Path, files: list[str]) -> tuple[Path, list[str], dict[str, list[str]]]:
@@ -235,7 +239,8 @@ class _Reader:
         whites = {d: white_level(self.root / name, d, peak) for d, (peak, name) in peaks.items()}
         coloured = (self._is_coloured(n) for n, header in headers.items() if header.shape[0] == 3)
         channels = self.options.channels or (3 if any(coloured) else 1)
-        return {"shape": [channels, *self._size(headers)], "dtype": "uint8", "whites": whites}
+        size, note = self._size(headers)
+        return {"shape": [channels, *size], "dtype": "uint8", "whites": whites, "note": note}
 
     def decode(self, name: str, plan: Plan, out: Writer) -> None:
         path, options = self.root / name, self.options
@@ -264,31 +269,34 @@ class _Reader:
         except DECODING_ERRORS:
             return False  # It is named when it is decoded.
 
-    def _size(self, headers: dict[str, Header]) -> tuple[int, ...]:
+    def _size(self, headers: dict[str, Header]) -> tuple[tuple[int, ...], str]:
+        """The frame's height and width, and what the user should be told about them."""
         size = self.options.size
         if size is None:
             sizes: Counter[tuple[int, ...]] = Counter()
             for header in headers.values():
                 sizes[header.shape[1:]] += header.frames
             common = sizes.most_common(1)[0][0]
+            if (longest := self.options.longest) and max(common) > longest:
+                common = tuple(max(1, round(side * longest / max(common))) for side in common)
             if max(common) > MAX_SIDE:
                 raise InputError(
                     f"{self.root}: expected at most {MAX_SIDE} pixels a side, got images "
                     f"{common[1]} wide by {common[0]} high; pass --size to scale them down"
                 )
-            return common
+            return common, ""
         if self.options.enlarge:
-            return size
+            return size, ""
         framing = Framing(1, *size, self.options.crop)
         spare = {name: framing.spare(*header.shape[1:]) for name, header in headers.items()}
         smallest = min(spare, key=spare.__getitem__)
         lowered = tuple(max(1, round(side * min(1, spare[smallest]))) for side in size)
-        if spare[smallest] < min(1, statistics.median(spare.values())):
-            logger.warning(
-                "%s is smaller than most, and lowers the frame size to %d high by %d wide",
-                *(self.root / smallest, *lowered),
-            )
-        return lowered
+        if spare[smallest] >= min(1, statistics.median(spare.values())):
+            return lowered, ""
+        return lowered, (
+            f"{smallest} is smaller than most, and lowers the frame size to "
+            f"{lowered[0]} high by {lowered[1]} wide"
+        )
 
 
 def _is_for_pillow(path: Path) -> bool:

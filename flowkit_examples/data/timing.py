@@ -36,9 +36,8 @@ def play(
         clock += duration
         due = max(1, math.ceil((clock - _SLACK) * fps)) if fps else ticks + 1
         if due > ticks:
-            pixels = convert(frame)[None]
-            for _ in range(due - ticks):
-                out.write(pixels)
+            pixels = convert(frame)
+            out.write(np.broadcast_to(pixels, (due - ticks, *pixels.shape)))
             ticks = due
     if fps is None and durations:
         seconds, counts = np.array(sorted(durations.items())).T

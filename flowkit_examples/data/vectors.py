@@ -138,17 +138,15 @@ def _table(path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
 def _write(steps: np.ndarray, label: str, width: int, out: Writer) -> None:
     if (found := math.prod(steps.shape[1:])) != width:
         raise Damaged(f"it has {found} numbers in a time step, and most files have {width}")
-    done, padding = 0, False
+    done = kept = 0
     for block in blocks(steps):
         with np.errstate(over="ignore"):
             values = block.reshape(len(block), width).astype(np.float32)
-        # Steps of NaN alone at the end are padding, which gives sequences of many lengths one shape.
-        blank = np.isnan(values).all(1)
-        real = 0 if padding else int(blank.argmax()) if blank.any() else len(values)
-        sound = np.concatenate([np.isfinite(values[:real]).all(1), blank[real:]])
-        if not sound.all():
-            where = f"time step {done + sound.argmin()}" + (f" of {label}" if label else "")
-            raise Damaged(f"a value is missing or infinite at or just before {where}")
+        # Steps that are all NaN may pad the end, to give unequal sequences one shape.
+        real = int(np.isfinite(values).all(1).cumprod().sum()) if kept == done else 0
+        done, kept = done + len(values), kept + real
+        if not np.isnan(values[real:]).all():
+            where = f"time step {kept}" + (f" of {label}" if label else "")
+            raise Damaged(f"a value is missing or infinite at {where}")
         out.write(values[:real])
-        done, padding = done + len(values), real < len(values)
     out.end(label)

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer
 from av.stream import Disposition
-from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
 from flowkit_examples.data.cache import Header, Writer
 from flowkit_examples.data.damage import Damaged
 from flowkit_examples.data.framing import Framing
+from flowkit_examples.data.hdr import HLG, PQ, tone_map
 from flowkit_examples.data.limits import check_frames, check_pixels
 from flowkit_examples.data.media import open_media
 from flowkit_examples.data.timing import play
@@ -42,7 +42,8 @@ def probe_video(path: Path, fps: float | None) -> Header:
         if fps:
             frames = int(seconds * fps)
         else:
-            frames = stream.frames or int(seconds * (stream.average_rate or 0))
+            # A stream of variable rate may give its clock's rate, such as 90000, for its own.
+            frames = stream.frames or int(seconds * min(float(stream.average_rate or 0), 60))
         check_frames(path, frames)
         for frame in container.decode(stream):
             view = _View(stream, frame)
@@ -74,7 +75,7 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         if stream.codec_context is None:
             raise Damaged("FFmpeg has no decoder for its video track")
         check_pixels(path, stream.height, stream.width)
-        # With more threads, H.264 leaves the frames that it had to patch up unmarked.
+        # With more threads, H.264 leaves some frames that it had to patch up unmarked.
         stream.thread_count = 1
         yield container, stream
 
@@ -111,17 +112,12 @@ class _View:
         self.reformatter = VideoReformatter()
         self.turn, self.sideways = None, False
         # Not first.side_data, whose reference cycle would keep each file's first frame in memory.
-        if (data := SideDataContainer(first).get("DISPLAYMATRIX")) is not None:
+        side_data = SideDataContainer(first)  # type: ignore[call-arg]
+        if (data := side_data.get("DISPLAYMATRIX")) is not None:
             matrix = np.frombuffer(bytes(data), np.int32)[[0, 1, 3, 4]].astype(float)
             a, b, c, d = (int(v) for v in np.sign(matrix) * (abs(matrix) > abs(matrix).max() / 8))
             self.turn = _TURNS.get((a, b, c, d))
             self.sideways = self.turn is not None and a == 0
-        self.colours: dict[str, Any] = {}
-        if first.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
-            self.colours = {
-                "dst_color_trc": ColorTrc.BT709,
-                "dst_color_primaries": ColorPrimaries.BT709,
-            }
 
     def size(self, frame: av.VideoFrame) -> tuple[int, int]:
         """Height and width on screen."""
@@ -132,16 +128,16 @@ class _View:
         height, width = self.size(frame)
         factor = framing.reduction(frame.height, frame.width)
         alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
+        hdr = frame.color_trc in (PQ, HLG)
         small = self.reformatter.reformat(
             frame,
             frame.width // factor,
             frame.height // factor,
-            "rgba" if alpha else "rgb24",
+            "rgb48le" if hdr else "rgba" if alpha else "rgb24",
             interpolation=_SCALING,
             threads=1,
-            **self.colours,
-        )
-        image = Image.fromarray(small.to_ndarray())
+        ).to_ndarray()
+        image = Image.fromarray(tone_map(small, frame.color_trc) if hdr else small)
         if self.turn is not None:
             image = image.transpose(self.turn)
         return framing.fit(image, width / height)

@@ -1,0 +1,185 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageCms, ImageOps
+
+from flowkit_examples.data import read_clips, read_images
+from flowkit_examples.errors import InputError
+from tests.data.recordings import corners, distance, noise, quadrants
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
+def test_sixteen_bits(tmp_path, name):
+    Image.fromarray(np.array([[0, 255, 256, 32768, 65535]], np.uint16)).save(tmp_path / name)
+    assert read_images(tmp_path)[0].tolist() == [[[0, 1, 1, 128, 255]]]
+
+
+def test_other_depths(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 3 1 1023\n" + struct.pack(">3H", 0, 205, 1023))
+    (tmp_path / "b.pgm").write_text("P2\n# typed by hand\n3 1 15\n0 3 15\n")
+    Image.fromarray(np.array([[0, 0.2, 1]], np.float32)).save(tmp_path / "c.tif")
+    Image.fromarray(np.array([[0, 13107, 65535]], ">u2")).save(tmp_path / "d.tif")
+    assert [image.tolist() for image in read_images(tmp_path)] == [[[[0, 51, 255]]]] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *[("a.png", mode) for mode in ("RGB", "RGBA", "P")],
+        *[("a.JPG", mode) for mode in ("RGB", "CMYK")],
+        *[("a.tiff", mode) for mode in ("RGB", "RGBA", "CMYK", "P")],
+        *[(f"a.{suffix}", "RGB") for suffix in ("bmp", "ppm", "gif", "webp")],
+    ],
+)
+def test_every_mode_gives_the_same_picture(tmp_path, name, mode):
+    image = Image.fromarray(quadrants()).convert(mode, palette=Image.Palette.ADAPTIVE)
+    image.save(tmp_path / name, **({"quality": 98} if name in ("a.JPG", "a.webp") else {}))
+    (frame,) = read_images(tmp_path)
+    assert frame.shape == (3, 32, 48)
+    assert distance(corners(frame), quadrants(2, 2)) <= 2
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation(tmp_path, name, orientation):
+    image = Image.fromarray(quadrants())
+    image.getexif()[0x0112] = orientation
+    image.save(tmp_path / name, exif=image.getexif())
+    shown = np.array(ImageOps.exif_transpose(image))
+    (frame,) = read_images(tmp_path)
+    assert frame.shape[1:] == shown.shape[:2]
+    assert distance(corners(frame), shown[::31, ::31]) <= 4
+
+
+def test_broken_metadata_does_no_harm(tmp_path):
+    Image.fromarray(quadrants()).save(tmp_path / "a.png", exif=b"nonsense", icc_profile=b"none")
+    assert distance(read_images(tmp_path)[0].permute(1, 2, 0), quadrants()) == 0
+
+
+def test_a_colour_profile_is_applied(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    Image.fromarray(quadrants()).save(tmp_path / "a.png", icc_profile=swapped)
+    assert distance(corners(read_images(tmp_path)[0]), quadrants(2, 2)[..., ::-1]) <= 1
+
+
+def test_what_lies_under_transparency_never_shows(tmp_path):
+    rgba = np.array([[[255, 0, 0, 0], [200, 100, 50, 128], [1, 2, 3, 255]]], np.uint8)
+    Image.fromarray(rgba).save(tmp_path / "a.png")
+    palette = Image.fromarray(np.array([[0, 1, 2]], np.uint8))
+    palette.putpalette(rgba[..., :3].tobytes())
+    palette.save(tmp_path / "b.png", transparency=bytes([0, 128, 255]))
+    for image in read_images(tmp_path):
+        assert image[:, 0].T.tolist() == [[0, 0, 0], [100, 50, 25], [1, 2, 3]]
+
+
+def test_grey_data_has_one_channel_however_it_was_saved(tmp_path):
+    grey = noise(8, 8)
+    for mode in ("L", "LA", "P", "RGB", "RGBA"):
+        Image.fromarray(grey).convert(mode).save(tmp_path / f"{mode}.png")
+    assert distance(read_images(tmp_path).frames(range(5)), np.tile(grey, (5, 1, 1, 1))) == 0
+    assert read_images(tmp_path, channels=3).shape == (3, 8, 8)
+    Image.new("RGB", (8, 8), "red").save(tmp_path / "z.png")
+    assert distance(read_images(tmp_path)[0], np.tile(grey, (3, 1, 1))) == 0
+    assert read_images(tmp_path).shape == (3, 8, 8)
+    assert read_images(tmp_path, channels=1)[-1].unique().tolist() == [76]  # 0.299 of 255
+
+
+def test_the_commonest_size_is_kept(tmp_path):
+    for i, size in enumerate([(30, 30), (178, 218), (178, 218), (400, 300)]):
+        Image.new("L", size).save(tmp_path / f"{i}.jpg")
+    assert read_images(tmp_path).shape == (1, 218, 178)
+    assert read_images(tmp_path, longest=256).shape == (1, 218, 178)
+    assert read_images(tmp_path, longest=109).shape == (1, 109, 89)
+
+
+def test_crops(tmp_path):
+    stripes = np.array([10, 100, 200, 250], np.uint8).repeat(4)[None].repeat(8, 0)
+    Image.fromarray(stripes).save(tmp_path / "a.png")
+    assert distance(read_images(tmp_path, size=8)[0][0], stripes[:, 4:12]) == 0
+    padded = read_images(tmp_path, size=16, crop="pad")[0][0]
+    assert distance(padded, np.pad(stripes, ((4, 4), (0, 0)))) == 0
+    stretched = read_images(tmp_path, size=16, crop="stretch")[0][0]
+    assert distance(stretched, stripes.repeat(2, 0)) == 0
+
+
+def test_shrinking_does_not_alias(tmp_path):
+    board = (np.indices((700, 700)).sum(0) % 2 * 255).astype(np.uint8)
+    for name in ("a.png", "b.jpg"):
+        Image.fromarray(board).save(tmp_path / name)
+    assert distance(read_images(tmp_path, size=20).frames([0, 1]), 127.5) < 3
+
+
+@pytest.mark.parametrize(
+    ("size", "crop", "expected"),
+    [
+        (64, "center", (20, 20)),
+        (64, "pad", (40, 40)),
+        (64, "stretch", (20, 20)),
+        ((60, 90), "center", (20, 30)),
+        (16, "center", (16, 16)),
+    ],
+)
+def test_small_pictures_need_not_be_enlarged(tmp_path, size, crop, expected):
+    Image.new("L", (40, 20)).save(tmp_path / "a.png")
+    assert read_images(tmp_path, size=size, crop=crop, enlarge=False).shape[1:] == expected
+    assert read_images(tmp_path, size=size, crop=crop).shape[1:] == tuple(np.broadcast_to(size, 2))
+
+
+def test_a_thumbnail_that_lowers_the_size_is_named(tmp_path, caplog):
+    for name, side in [("a", 80), ("b", 80), ("tiny", 12)]:
+        Image.new("L", (side, side)).save(tmp_path / f"{name}.png")
+    for _ in ("decoded", "cached"):
+        caplog.clear()
+        assert read_images(tmp_path, size=64, enlarge=False).shape == (1, 12, 12)
+        assert "tiny.png" in caplog.text
+
+
+def test_tiff_stacks(tmp_path):
+    pages = noise(3, 8, 8)
+    first, *rest = map(Image.fromarray, pages)
+    for name in ("a.tif", "b.tif"):
+        first.save(tmp_path / name, save_all=True, append_images=rest)
+    images = read_images(tmp_path / "a.tif")
+    assert images.names == ["a.tif[0]", "a.tif[1]", "a.tif[2]"]
+    assert distance(images.frames(torch.tensor([2, 0]))[:, 0], pages[[2, 0]]) == 0
+    clips = read_clips(tmp_path, size=8, fps=5)
+    assert (clips.names, clips.fps) == (["a.tif", "b.tif"], None)
+    assert distance(clips[1][:, 0], pages) == 0
+
+
+def test_a_camera_preview_is_no_second_image(tmp_path):
+    image = Image.fromarray(quadrants())
+    image.save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[image.reduce(2)])
+    assert read_images(tmp_path).names == ["a.jpg"]
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.ppm", "a.bmp", "a.webp"])
+def test_a_truncated_image_is_damaged(tmp_path, name):
+    Image.fromarray(noise(32, 32, 3)).save(path := tmp_path / name)
+    whole = path.read_bytes()
+    for share in (0, 0.002, 0.02, 0.5, 0.9):
+        path.write_bytes(whole[: int(share * len(whole))])
+        with pytest.raises(InputError, match=f"^cannot read .*{name}.*$"):
+            read_images(tmp_path)
+
+
+def test_too_many_pixels_are_refused_by_the_header(tmp_path):
+    Image.new("L", (1, 1)).save(path := tmp_path / "a.png")
+    content = path.read_bytes()
+
+    def claim(side):
+        chunk = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
+        path.write_bytes(content[:12] + chunk + zlib.crc32(chunk).to_bytes(4) + content[33:])
+
+    limit = Image.MAX_IMAGE_PIXELS
+    claim(50_000)
+    with pytest.raises(InputError, match=r"a\.png: expected at most 268,435,456 pixels"):
+        read_images(path)
+    claim(15_000)  # Past Pillow's own limit, but a phone takes such photographs.
+    with pytest.raises(InputError, match="pass --size"):
+        read_images(path)
+    assert limit == Image.MAX_IMAGE_PIXELS
