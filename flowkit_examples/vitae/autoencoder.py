@@ -1,0 +1,120 @@
+"""What VITAE and its baselines have in common: codes, samples and bounds on the likelihood."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Independent, Normal
+
+from flowkit.losses import bernoulli_log_likelihood, importance_weighted_bound, kl
+
+# The share of training over which the KL terms and penalties rise to their full weight.
+KL_WARMUP = 0.5
+MAX_LOG_SCALE = 10.0
+
+
+class Draw(NamedTuple):
+    """A diagonal Gaussian posterior, each field ``(B, D)``, and one draw from it."""
+
+    loc: Tensor
+    scale: Tensor
+    value: Tensor
+
+    @classmethod
+    def of(cls, encoded: Tensor, noise: Tensor) -> "Draw":
+        """Read an encoder's output as means and log-scales, and draw with the given noise."""
+        # Under autocast the encoder gives bfloat16, which is too coarse for a KL term.
+        loc, raw = encoded.to(noise.dtype).chunk(2, dim=1)
+        scale = (MAX_LOG_SCALE * torch.tanh(raw / MAX_LOG_SCALE)).exp()
+        return cls(loc, scale, loc + scale * noise)
+
+    def kl(self) -> Tensor:
+        """Return the KL divergence to the standard normal prior, ``(B,)``."""
+        prior = _gaussian(torch.zeros_like(self.loc), torch.ones_like(self.loc))
+        return kl(_gaussian(self.loc, self.scale), prior)
+
+    def log_ratio(self) -> Tensor:
+        """Return log p(z) − log q(z | x) at the draw, ``(B,)``."""
+        noise = (self.value - self.loc) / self.scale
+        return (self.scale.log() + (noise.square() - self.value.square()) / 2).sum(1)
+
+
+def _gaussian(loc: Tensor, scale: Tensor) -> Independent:
+    return Independent(Normal(loc, scale, validate_args=False), 1, validate_args=False)
+
+
+class Autoencoder(nn.Module, ABC):
+    """A variational autoencoder of images in [0, 1], with a code in two parts.
+
+    Attributes:
+        shape: The ``(C, H, W)`` of its images.
+        sizes: The dimensions of the appearance code and of the perspective code.
+    """
+
+    title: ClassVar[str]
+
+    def __init__(self, shape: tuple[int, int, int], appearance: int, perspective: int) -> None:
+        super().__init__()
+        self.shape = shape
+        self.sizes = (appearance, perspective)
+
+    @abstractmethod
+    def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, tuple[Draw, ...]]:
+        """Encode with ``(B, A + P)`` standard normal noise, decode, and return logits and draws."""
+
+    @abstractmethod
+    def _means(self, images: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def _logits(self, appearance: Tensor, perspective: Tensor) -> Tensor: ...
+
+    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the posterior means ``(B, A)`` and ``(B, P)`` of images ``(B, C, H, W)``."""
+        self._check(images)
+        return self._means(images)
+
+    def decode(self, appearance: Tensor, perspective: Tensor) -> Tensor:
+        """Return the mean images ``(B, C, H, W)`` of codes ``(B, A)`` and ``(B, P)``."""
+        got = tuple(appearance.shape), tuple(perspective.shape)
+        if got != tuple((*appearance.shape[:1], size) for size in self.sizes):
+            raise ValueError(
+                f"expected an appearance of shape (B, {self.sizes[0]}) and a perspective of shape "
+                f"(B, {self.sizes[1]}), got {got[0]} and {got[1]}"
+            )
+        return self._logits(appearance, perspective).sigmoid()
+
+    def sample(self, count: int, *, generator: torch.Generator | None = None) -> Tensor:
+        """Decode ``count`` draws from the prior."""
+        return self.decode(*self._noise(count, generator).split(list(self.sizes), dim=1))
+
+    def bounds(
+        self, images: Tensor, samples: int = 1, *, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        r"""Return two lower bounds on each image's log-likelihood, both ``(B,)`` and in nats.
+
+        With :math:`w_k = p(x, z_k) / q(z_k \mid x)` for ``samples`` draws, they are the ELBO
+        :math:`\frac1K \sum_k \log w_k` and the tighter importance-weighted bound
+        :math:`\log \frac1K \sum_k w_k` (Burda et al., 2016).
+        """
+        self._check(images)
+        rows = []
+        for _ in range(samples):
+            logits, draws = self(images, self._noise(len(images), generator))
+            log_ratio = sum(draw.log_ratio() for draw in draws)
+            rows.append(bernoulli_log_likelihood(logits, images) + log_ratio)
+        log_weights = torch.stack(rows)
+        return log_weights.mean(0), importance_weighted_bound(log_weights)
+
+    def _noise(self, count: int, generator: torch.Generator | None) -> Tensor:
+        weight = next(self.parameters())
+        device = weight.device if generator is None else generator.device
+        noise = torch.randn(count, sum(self.sizes), generator=generator, device=device)
+        return noise.to(weight)
+
+    def _check(self, images: Tensor) -> None:
+        if images.shape[1:] != self.shape or not images.is_floating_point():
+            raise ValueError(
+                f"expected floats in [0, 1] of shape (B, {', '.join(map(str, self.shape))}), "
+                f"got {images.dtype} of shape {tuple(images.shape)}"
+            )

@@ -1,0 +1,83 @@
+"""The encoders and decoders that VITAE and its baselines share."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+# Most pixels of the benchmark sets are dark, and a decoder that starts so trains faster.
+START_LOGIT = -2.0
+
+
+@dataclass(frozen=True)
+class Dense:
+    """The paper's perceptrons, of 512 and 256 units times ``width``, for ``(C, H, W)`` images."""
+
+    shape: tuple[int, int, int]
+    width: float = 1.0
+
+    def encoder(self, outputs: int) -> nn.Module:
+        sizes = math.prod(self.shape), round(512 * self.width), round(256 * self.width), outputs
+        return nn.Sequential(nn.Flatten(), *perceptron(*sizes))
+
+    def decoder(self, inputs: int) -> nn.Module:
+        sizes = inputs, round(256 * self.width), round(512 * self.width), math.prod(self.shape)
+        layers = perceptron(*sizes)
+        nn.init.constant_(layers[-1].get_parameter("bias"), START_LOGIT)
+        return nn.Sequential(*layers, nn.Unflatten(1, self.shape))
+
+
+@dataclass(frozen=True)
+class Convolutional:
+    """Stride-2 convolutions down to 8 pixels a side or fewer, then a dense layer; and back up."""
+
+    shape: tuple[int, int, int]
+    width: float = 1.0
+
+    def encoder(self, outputs: int) -> nn.Module:
+        channels, smallest = self._pyramid()
+        layers: list[nn.Module] = []
+        for before, after in pairwise(channels):
+            layers += [nn.Conv2d(before, after, 3, stride=2, padding=1), nn.LeakyReLU()]
+        head = perceptron(math.prod(smallest), round(256 * self.width), outputs)
+        return nn.Sequential(*layers, nn.Flatten(), *head)
+
+    def decoder(self, inputs: int) -> nn.Module:
+        channels, smallest = self._pyramid()
+        layers = perceptron(inputs, round(256 * self.width), math.prod(smallest))
+        layers.append(nn.Unflatten(1, smallest))
+        for before, after in pairwise(reversed(channels)):
+            layers.append(nn.LeakyReLU())
+            layers.append(nn.ConvTranspose2d(before, after, 4, stride=2, padding=1))
+        nn.init.constant_(layers[-1].get_parameter("bias"), START_LOGIT)
+        return nn.Sequential(*layers, _Crop(*self.shape[1:]))
+
+    def _pyramid(self) -> tuple[list[int], tuple[int, int, int]]:
+        """Return the channels at each level, and the shape of the smallest."""
+        colours, height, width = self.shape
+        levels = max(1, math.ceil(math.log2(max(height, width) / 8)))
+        channels = [colours, *(round(min(16 * 2**i, 64) * self.width) for i in range(levels))]
+        return channels, (channels[-1], math.ceil(height / 2**levels), math.ceil(width / 2**levels))
+
+
+Networks = Dense | Convolutional
+
+
+def perceptron(*sizes: int) -> nn.Sequential:
+    """Return linear layers through ``sizes``, with a leaky ReLU between each two."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise(sizes):
+        layers += [nn.Linear(before, after), nn.LeakyReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+class _Crop(nn.Module):
+    """Drops the rows and columns that doubling adds to a side that is no power of two."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.height, self.width = height, width
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images[..., : self.height, : self.width]

@@ -1,0 +1,337 @@
+import csv
+import json
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from flowkit_examples import vitae
+from flowkit_examples.vitae.cli import main
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "train_vitae.py"
+ODD_NAME = "<b>=1+1 é.png"
+
+
+def command(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def refusal(capsys, *arguments):
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        command(*arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2
+    return line
+
+
+def pixels(path):
+    with Image.open(path) as image:
+        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1) / 255
+
+
+def blobs(count):
+    """Red or blue blobs, 12 high and 10 wide, at random distances across."""
+    kinds, x = np.arange(count) % 2, np.random.default_rng(0).uniform(-2, 2, count)
+    down, across = np.mgrid[:12, :10]
+    glow = np.exp(-((across - 4.5 - x[:, None, None]) ** 2 + (down - 5.5) ** 2) / 5)
+    colours = np.array([[255, 60, 0], [0, 60, 255]])[kinds]
+    return (glow[..., None] * colours[:, None, None]).astype(np.uint8), kinds, x
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "<i>photos"
+    (folder / "more").mkdir(parents=True)
+    images, kinds, x = blobs(80)
+    names = [ODD_NAME, "=2+2.png", *(f"more/{i}.png" for i in range(78))]
+    for name, image in zip(names, images, strict=True):
+        Image.fromarray(image).save(folder / name)
+    with (folder / "labels.csv").open("w", newline="", encoding="utf-8") as file:
+        colours = np.array(["red", "blue"])[kinds]
+        csv.writer(file).writerows(
+            [("file", "<u>colour", "x"), *zip(names, colours, x, strict=True)]
+        )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(photos, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "blobs"
+    command("train", "--data", photos, "--steps", 250, "--batch-size", 16, "--out", out)
+    return out
+
+
+@pytest.fixture
+def array(tmp_path):
+    np.save(tmp_path / "blobs.npy", blobs(12)[0][..., 0])
+    return tmp_path / "blobs.npy"
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    for slow in ("write_report", "save_figure"):
+        monkeypatch.setattr(f"flowkit_examples.vitae.cli.{slow}", lambda *_: None)
+    monkeypatch.setattr("flowkit_examples.vitae.evaluation.IMPORTANCE_SAMPLES", 2)
+
+
+def test_training_puts_colour_in_the_appearance_and_position_in_the_perspective(run, photos):
+    assert "factors" not in json.loads((run / "metrics.json").read_text())
+    command("evaluate", run, "--labels", photos / "labels.csv")
+    factors = json.loads((run / "metrics.json").read_text())["factors"]
+    assert factors["<u>colour"]["appearance"] == 1
+    assert factors["x"]["perspective"] > 0.9
+    page = (run / "report.html").read_text()
+    assert page.count('src="data:image/png') == 8
+    assert "&lt;i&gt;photos" in page and "&lt;u&gt;colour" in page
+    assert "<i>" not in page and "<u>" not in page
+
+
+def test_encode_writes_the_models_codes_by_name(run, photos, tmp_path):
+    for name in ("codes.npz", "codes.csv"):
+        command("encode", run, "--data", photos, "--out", tmp_path / name)
+    codes, model = np.load(tmp_path / "codes.npz"), vitae.load(run)
+    assert not model.training
+    with torch.no_grad():
+        expected = model.encode(torch.stack([pixels(photos / name) for name in codes["names"]]))
+    np.testing.assert_allclose(codes["appearance"], expected[0], atol=1e-5)
+    np.testing.assert_allclose(codes["perspective"], expected[1], atol=1e-5)
+    header, *rows = csv.reader((tmp_path / "codes.csv").read_text("utf-8").splitlines())
+    assert header[:4] == ["name", "appearance_0", "appearance_1", "perspective_0"]
+    assert [row[0] for row in rows[:3]] == [ODD_NAME, "'=2+2.png", "more/0.png"]
+    np.testing.assert_allclose(
+        np.array(rows)[:, 1:].astype(float), torch.cat(expected, 1), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_canonicalize_lines_the_images_up(run, photos, tmp_path, scale):
+    for out in ("aligned", "aligned.npz"):
+        command("canonicalize", run, "--scale", scale, "--out", tmp_path / out)
+    stored = np.load(tmp_path / "aligned.npz")
+    before, after = (
+        torch.stack([pixels(folder / name) for name in stored["names"]])
+        for folder in (photos, tmp_path / "aligned")
+    )
+    assert after.shape == (80, 3, 12 * scale, 10 * scale)
+    np.testing.assert_array_equal(stored["images"], (255 * after).round().permute(0, 2, 3, 1))
+
+    def spread(images):
+        profile = images[2::2].sum((1, 2))
+        return (profile @ torch.linspace(-1, 1, profile.shape[1]) / profile.sum(1)).std()
+
+    assert spread(after) < 0.5 * spread(before)
+
+
+def test_canonicalize_keeps_files_that_differ_only_in_their_suffix(run, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("a.png", "a.JPG", "a.JPG.bmp"):
+        Image.new("L", (31, 17), 90).save(tmp_path / "in" / name)
+    command("canonicalize", run, "--data", tmp_path / "in", "--out", tmp_path / "out")
+    assert len(list((tmp_path / "out").iterdir())) == 3
+
+
+def test_swap_takes_the_appearance_from_one_file_and_the_perspective_from_another(
+    run, photos, tmp_path
+):
+    red, blue = photos / "more" / "0.png", photos / "more" / "3.png"
+    command("swap", run, "--data", red, "--perspective", blue, "--out", tmp_path / "swap.png")
+    model, sheet = vitae.load(run), pixels(tmp_path / "swap.png")
+    appearance, perspective = model.encode(torch.stack([pixels(red), pixels(blue)]))
+    expected = model.decode(appearance[:1], perspective[1:])[0]
+    torch.testing.assert_close(sheet[:, -12:, -10:], expected, atol=1 / 255, rtol=0)
+    assert torch.equal(sheet[:, -12:, :10], pixels(red))
+    assert torch.equal(sheet[:, :12, -10:], pixels(blue))
+
+
+@pytest.mark.parametrize(("name", "out"), [("swap", "a.gif"), ("sample", "a.mp4")])
+def test_animations_move(run, tmp_path, name, out):
+    command(name, run, "--count", 2, "--out", tmp_path / out)
+    with av.open(tmp_path / out) as container:
+        frames = [
+            frame.to_ndarray(format="rgb24").astype(int) for frame in container.decode(video=0)
+        ]
+    assert np.abs(frames[0] - frames[len(frames) // 2]).max() > 20
+
+
+def test_samples_follow_their_seed(run, tmp_path):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        command("sample", run, "--count", 11, "--seed", seed, "--out", tmp_path / f"{name}.png")
+    a, b, c = (pixels(tmp_path / f"{name}.png") for name in "abc")
+    assert a.shape == (3, 2 * 13 - 1, 8 * 11 - 1)
+    assert torch.equal(a, b) and not torch.equal(a, c)
+
+
+def test_evaluating_other_images_leaves_the_run_alone(run, array, capsys):
+    before = (run / "metrics.json").read_bytes()
+    command("evaluate", run, "--data", array)
+    assert "ELBO" in capsys.readouterr().out
+    assert (run / "metrics.json").read_bytes() == before
+
+
+def test_cpab_trains_on_faces_of_celebas_size_and_draws_its_traversals(tmp_path, monkeypatch):
+    monkeypatch.setattr("flowkit_examples.vitae.evaluation.IMPORTANCE_SAMPLES", 2)
+    for index, image in enumerate(blobs(2)[0]):
+        Image.fromarray(image).resize((178, 218)).save(tmp_path / f"{index}.jpg")
+    flags = ("--transform", "cpab", "--steps", 2, "--batch-size", 2)
+    command("train", "--data", tmp_path, *flags, "--out", tmp_path / "run")
+    assert pixels(tmp_path / "run" / "traversals-perspective.png").shape == (
+        3,
+        4 * 219 - 1,
+        7 * 179 - 1,
+    )
+    assert "too few to hold any out" in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_a_baseline_on_idx_files_has_scores_but_nothing_to_undo(idx_folder, tmp_path, capsys):
+    flags = ("--model", "beta-tcvae", "--steps", 2, "--bfloat16", "--out", tmp_path / "run")
+    command("train", "--data", idx_folder, *flags)
+    assert set(json.loads((tmp_path / "run" / "metrics.json").read_text())["paired_r2"]) == {
+        "rotation",
+        "x",
+        "y",
+    }
+    assert "no transform to undo" in refusal(
+        capsys, "canonicalize", tmp_path / "run", "--out", tmp_path / "c"
+    )
+
+
+def test_reading_flags_reach_the_reader_and_later_commands(tmp_path, capsys, no_report):
+    np.save(tmp_path / "a.npy", blobs(6)[0].transpose(1, 2, 3, 0))
+    (tmp_path / "broken.png").write_bytes(b"not a picture")
+    train = (
+        "train",
+        "--data",
+        tmp_path,
+        "--steps",
+        1,
+        "--out",
+        tmp_path / "run",
+        "--layout",
+        "HWCN",
+    )
+    assert "broken.png" in refusal(capsys, *train)
+    assert not (tmp_path / "run").exists()
+    command(*train, "--skip-damaged", "--size", 6, 12, "--channels", 1, "--crop", "pad")
+    assert vitae.load(tmp_path / "run").shape == (1, 6, 12)
+    command("canonicalize", tmp_path / "run", "--out", tmp_path / "out.npz")
+    images = np.load(tmp_path / "out.npz")["images"]
+    assert images.shape == (6, 6, 12, 1) and images.any() and not images[:, :, :2].any()
+
+
+def test_large_photographs_are_scaled_down_unasked(tmp_path, no_report):
+    Image.new("L", (2000, 250)).save(tmp_path / "wide.jpg")
+    command("train", "--data", tmp_path, "--steps", 1, "--batch-size", 1, "--out", tmp_path / "run")
+    assert vitae.load(tmp_path / "run").shape == (1, 32, 256)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --data nowhere", "or use one of bodies, dsprites, mnist"),
+        ("train --data mnist", "pass their folder as --data"),
+        ("train --data dsprites --size 32", "never resized"),
+        ("train --data dsprites --labels x.csv", "labels of its own"),
+        ("train --data {photos} --labels x.csv", "x.csv"),
+        ("train --data {photos} --size 1", "at least 2×2"),
+        ("train --size 5000", "at most 1024"),
+        ("train --size 1 2 3", "a height and a width"),
+        ("train --steps 0", "--steps to be above 0"),
+        ("train --learning-rate nan", "--learning-rate to be above 0"),
+        ("train --perspective 9999", "at most 256"),
+        ("train --cells 0 4", "--cells from 1"),
+        ("train --model gan", "gan"),
+        ("train --out {run}", "is not empty"),
+        ("train --out {run} --resume --appearance 3", "began with --appearance 2"),
+        ("evaluate nowhere", "expected a run folder"),
+        ("evaluate {run} --data dsprites", "a run that was trained on it"),
+        ("encode {run} --out codes.txt", "end in .npz or .csv"),
+        ("encode {run} --out {photos}/labels.csv", "exists already"),
+        ("sample {run} --count 0", "--count to be above 0"),
+        ("swap {run} --count 100000", "lower --count"),
+        ("swap {run} --out {photos}/more/1.png --overwrite", "one of the inputs"),
+        ("canonicalize {run} --out {photos} --overwrite", "one of the inputs"),
+        ("canonicalize {run} --out a.png", "end in .npz"),
+    ],
+)
+def test_a_mistake_gets_one_line(line, message, run, photos, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FLOWKIT_DATA", raising=False)
+    arguments = [word.format(run=run, photos=photos) for word in shlex.split(line)]
+    assert message in refusal(capsys, *arguments)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("name", ["train", "evaluate", "encode", "swap", "sample", "canonicalize"])
+def test_help_shows_defaults_and_an_example(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command(name, "--help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert f"Example: flowkit-vitae {name}" in text and "default: cpu" in text
+
+
+def test_a_damaged_run_is_named(run, tmp_path, capsys):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    config = json.loads((copy / "config.json").read_text())
+    config["model"]["transform"] = "spline"
+    (copy / "config.json").write_text(json.dumps(config))
+    assert "config.json is damaged" in refusal(capsys, "sample", copy, "--out", tmp_path / "a.png")
+
+
+def test_a_run_that_blows_up_says_so_in_one_line(array, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        command("train", "--data", array, "--learning-rate", 100, "--out", tmp_path / "run")
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert "step" in last and "lower --learning-rate" in last
+
+
+def test_resuming_on_changed_images_is_refused(array, tmp_path, capsys, no_report):
+    command("train", "--data", array, "--steps", 1, "--out", tmp_path / "run")
+    np.save(array, 255 - np.load(array))
+    assert "same data" in refusal(capsys, "train", "--resume", "--out", tmp_path / "run")
+
+
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(idx_folder, tmp_path, no_report):
+    flags = ["--data", idx_folder, "--steps", "40", "--batch-size", "4", "--out"]
+    script = [sys.executable, SCRIPT, "--checkpoint-seconds", "0", *flags, tmp_path / "killed"]
+    with subprocess.Popen(script, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "killed" / "history.csv").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert not (tmp_path / "killed" / "model.safetensors").exists()
+    command("train", "--resume", "--out", tmp_path / "killed")
+    command("train", *flags, tmp_path / "whole")
+    weights = [vitae.load(tmp_path / name).state_dict() for name in ("killed", "whole")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_script_trains_under_torchrun(array, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # The loopback.
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    flags = ["--data", array, "--steps", "3", "--out", tmp_path / "run"]
+    done = subprocess.run(
+        [*launcher, "--nproc-per-node=2", SCRIPT, *flags],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("report.html") == 1
+    assert vitae.load(tmp_path / "run").shape == (1, 12, 10)

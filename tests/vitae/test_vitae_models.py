@@ -1,0 +1,192 @@
+import copy
+import math
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from flowkit.spatial import AffineExpm
+from flowkit_examples.vitae import ConditionalVITAE, Dense, UnconditionalVITAE
+from flowkit_examples.vitae.architecture import (
+    Architecture,
+    ModelName,
+    TransformName,
+    count_parameters,
+)
+from flowkit_examples.vitae.autoencoder import Draw
+from flowkit_examples.vitae.baselines import DIPVAE, VAE, BetaTCVAE, BetaVAE
+
+SMALL = Dense((1, 6, 5), width=1 / 16)
+
+
+def randomised(model, scale=0.05):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += scale * torch.randn_like(parameter)
+    return model
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def draw(loc, scale):
+    return Draw(loc, scale, loc + scale * torch.randn_like(loc))
+
+
+def test_beta_vae_pays_the_kl_eight_times():
+    latent = draw(torch.ones(3, 2), torch.full((3, 2), 0.5))
+    assert BetaVAE(SMALL).penalty(latent)[0].item() == pytest.approx(7 * 1.636294)
+    assert VAE(SMALL).penalty(latent)[0].item() == 0
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.9])
+def test_total_correlation_is_that_of_a_gaussian(correlation):
+    # Means of variance 1 and noise of variance 1/4 give a Gaussian aggregate.
+    covariance = [[1, correlation], [correlation, 1]]
+    loc = stats.qmc.MultivariateNormalQMC([0, 0], covariance, seed=0).random(2048)
+    loc = torch.from_numpy(loc).float()
+    penalty, terms = BetaTCVAE(SMALL).penalty(draw(loc, torch.full_like(loc, 0.5)))
+    expected = -0.5 * math.log(1 - (correlation / 1.25) ** 2)
+    assert terms["total_correlation"].item() == pytest.approx(expected, abs=0.03)
+    assert penalty == 5 * terms["total_correlation"]
+
+
+def test_total_correlation_of_three_copies_of_one_bit():
+    loc = torch.tensor([[-1.0] * 3, [1.0] * 3]).repeat(4, 1)
+    terms = BetaTCVAE(SMALL).penalty(draw(loc, torch.full_like(loc, 0.01)))[1]
+    assert terms["total_correlation"].item() == pytest.approx(2 * math.log(2), abs=1e-5)
+
+
+def test_dip_penalty_is_the_distance_of_the_covariance_from_the_identity():
+    # The means' covariance is [[1, 2], [2, 4]] and the mean variances are 0.25 and 2.5.
+    latent = draw(torch.tensor([[4.0, 2], [2, -2]]), torch.tensor([[0.5, 1], [0.5, 2]]))
+    assert DIPVAE(SMALL).penalty(latent)[0].item() == pytest.approx(10 * (0.25**2 + 8 + 5.5**2))
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        ("c-vitae", {"appearance_kl": 1, "perspective_kl": 1}),
+        ("u-vitae", {"appearance_kl": 1, "perspective_kl": 1}),
+        ("vae", {"kl": 1}),
+        ("beta-vae", {"kl": 8}),
+        ("beta-tcvae", {"kl": 1, "total_correlation": 5}),
+        ("dip-vae", {"kl": 1, "covariance_error": 10}),
+    ],
+)
+def test_each_loss_is_the_weighted_sum_of_its_terms(name, weights):
+    model, images = randomised(Architecture((1, 6, 5), name).build()), torch.rand(7, 1, 6, 5)
+    for progress, warmth in ((0, 0), (0.25, 0.5), (0.5, 1), (1, 1)):
+        loss = model.loss(images, progress=progress, generator=seeded())
+        assert set(loss.terms) == {"log_likelihood", *weights}
+        charged = sum(weight * loss.terms[term].mean() for term, weight in weights.items())
+        expected = warmth * charged - loss.terms["log_likelihood"].mean()
+        torch.testing.assert_close(loss.total, expected)
+
+
+@pytest.mark.parametrize("networks", ["mlp", "conv"])
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 48, 40)])
+def test_baselines_have_as_many_parameters_as_vitae(shape, networks):
+    with torch.device("meta"):
+        models = [
+            Architecture(shape, name, networks=networks).build() for name in ("c-vitae", "vae")
+        ]
+    assert count_parameters(models[1]) == pytest.approx(count_parameters(models[0]), rel=0.02)
+
+
+@settings(max_examples=15)
+@given(
+    st.tuples(st.sampled_from([1, 3]), st.integers(2, 40), st.integers(2, 40)),
+    st.sampled_from(get_args(ModelName)[:2]),
+    st.sampled_from(get_args(TransformName)),
+    st.sampled_from(["mlp", "conv"]),
+)
+def test_any_size_trains_every_parameter(shape, name, transform, networks):
+    model = randomised(Architecture(shape, name, transform, networks).build(), 0.01)
+    images = torch.rand(2, *shape)
+    model.loss(images).total.backward()
+    assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
+    assert model.decode(*model.encode(images)).shape == images.shape
+
+
+@pytest.mark.parametrize("kind", [UnconditionalVITAE, ConditionalVITAE, VAE])
+def test_the_importance_weighted_bound_reaches_the_integral(kind):
+    family = () if kind is VAE else (AffineExpm(),)
+    model = randomised(kind(SMALL, *family, 1, 1), 0.2).double().requires_grad_(False)
+    for module in model.modules():  # Keep the posteriors near the prior, and the warps mild.
+        if isinstance(module, torch.nn.Linear) and module.out_features <= 6:
+            module.weight *= 0.1
+            module.bias[0] = 0.6  # But far enough off that the ELBO is visibly loose.
+    image = torch.rand(1, 1, 6, 5, dtype=torch.float64)
+    axis = torch.linspace(-6, 6, 61, dtype=torch.float64)
+    grid = torch.cartesian_prod(axis, axis)
+    means = model.decode(grid[:, :1], grid[:, 1:])
+    log_joint = -F.binary_cross_entropy(means, image.expand_as(means), reduction="none").sum(
+        (1, 2, 3)
+    )
+    log_joint += torch.from_numpy(stats.norm.logpdf(grid).sum(1))
+    integral = log_joint.logsumexp(0).item() + 2 * math.log(0.2)
+    elbos, bounds = model.bounds(image.expand(40, -1, -1, -1), 100, generator=seeded())
+    assert bounds.mean().item() == pytest.approx(integral, abs=0.05)
+    assert elbos.mean().item() < integral - 0.1
+    analytic = -model.loss(image.expand(4000, -1, -1, -1), generator=seeded(1)).total
+    assert elbos.mean().item() == pytest.approx(analytic.item(), abs=0.1)
+
+
+def shifting(kind):
+    """A model whose every transform moves images one pixel to the right."""
+    model = kind(SMALL, AffineExpm()).requires_grad_(False)
+    unmoved = copy.deepcopy(model)
+    model.perspective_decoder[-1].bias[2] = 10 * 0.5
+    return model, unmoved
+
+
+def test_the_decoder_moves_an_image_and_canonicalize_moves_it_back():
+    model, unmoved = shifting(ConditionalVITAE)
+    codes, images = (torch.randn(3, 2), torch.randn(3, 4)), torch.rand(3, 1, 6, 5)
+    torch.testing.assert_close(model.decode(*codes)[..., 1:], unmoved.decode(*codes)[..., :-1])
+    torch.testing.assert_close(model.decode(*codes)[..., 0], unmoved.decode(*codes)[..., 0])
+    torch.testing.assert_close(model.canonicalize(images)[..., :-1], images[..., 1:])
+
+
+def test_only_c_vitae_reads_the_appearance_from_the_canonical_image():
+    images = torch.rand(3, 1, 6, 5)
+    moved_left = images[..., [1, 2, 3, 4, 4]]
+    for kind, seen in ((ConditionalVITAE, moved_left), (UnconditionalVITAE, images)):
+        model, unmoved = shifting(kind)
+        torch.testing.assert_close(model.encode(images)[0], unmoved.encode(seen)[0])
+
+
+@pytest.mark.parametrize("name", get_args(ModelName))
+def test_autocast_keeps_the_loss_close_and_in_float32(name):
+    model, images = randomised(Architecture((1, 6, 5), name).build(), 0.01), torch.rand(8, 1, 6, 5)
+    with torch.autocast("cpu", torch.bfloat16):
+        coarse = model.loss(images, generator=seeded())
+    assert {term.dtype for term in coarse.terms.values()} == {torch.float32}
+    assert coarse.total.item() == pytest.approx(
+        model.loss(images, generator=seeded()).total.item(), rel=0.02
+    )
+
+
+def test_a_nan_image_reaches_the_terms_so_that_training_can_name_one():
+    images = torch.rand(2, 1, 6, 5)
+    images[1] = np.nan
+    terms = ConditionalVITAE(SMALL, AffineExpm()).loss(images).terms
+    assert all(term.isnan().tolist() == [False, True] for term in terms.values())
+
+
+def test_wrong_inputs_say_what_was_expected():
+    model = ConditionalVITAE(SMALL, AffineExpm())
+    for images in (torch.rand(2, 1, 5, 6), torch.rand(1, 6, 5), torch.ones(2, 1, 6, 5).byte()):
+        with pytest.raises(ValueError, match=r"floats in \[0, 1\] of shape \(B, 1, 6, 5\)"):
+            model.encode(images)
+    with pytest.raises(
+        ValueError, match=r"appearance of shape \(B, 2\).*got \(3, 4\) and \(3, 2\)"
+    ):
+        model.decode(torch.zeros(3, 4), torch.zeros(3, 2))
