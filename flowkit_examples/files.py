@@ -52,7 +52,7 @@ def write_json(path: Path, value: Any) -> None:
 def write_npz(path: Path, **arrays: Any) -> None:
     """Write arrays that ``numpy.load`` opens without unpickling."""
     with atomic(path) as partial, partial.open("wb") as file:
-        np.savez(file, **{name: np.asarray(array) for name, array in arrays.items()})
+        np.savez(file, allow_pickle=False, **{k: np.asarray(v) for k, v in arrays.items()})
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:

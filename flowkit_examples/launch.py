@@ -25,7 +25,5 @@ def align(argv: Sequence[str] | None = None) -> None:
 def _launch(application: str, argv: Sequence[str] | None) -> None:
     missing = [name for module, name in _PACKAGES.items() if not importlib.util.find_spec(module)]
     if missing:
-        sys.exit(
-            f"flowkit's commands need packages that are missing; run: pip install {' '.join(missing)}"
-        )
+        sys.exit(f"this command needs more packages; run: pip install {' '.join(missing)}")
     importlib.import_module(f"flowkit_examples.{application}.cli").main(argv)

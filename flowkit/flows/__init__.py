@@ -1,7 +1,8 @@
 """Causal, invertible transforms of sequences, and the flows built from them.
 
 Sequences are ``(B, T, D)``, right-padded, with ``lengths`` of shape ``(B,)``. A context is
-``(B, C)`` for a whole sequence or ``(B, T, C)`` for each frame. ``forward`` goes from data to noise.
+``(B, C)`` for a whole sequence or ``(B, T, C)`` for each frame. ``forward`` goes from data to
+noise.
 """
 
 from flowkit.flows._affine import ConditionalAffine, RecurrentAutoregressive, RecurrentCoupling

@@ -11,8 +11,9 @@ POSITIONS = 32
 ANGLES = 40
 
 # In frame widths: the span of the centre's positions, and the largest sprite's radius.
-_TRAVEL = 0.6
-_RADIUS = 0.15
+# A step on the grid is one pixel of a 64 × 64 frame.
+_TRAVEL = (POSITIONS - 1) / 64
+_RADIUS = 0.16
 
 
 def centre(position: Tensor) -> Tensor:

@@ -42,3 +42,11 @@ def load_checkpoint(run: Run, stage: str, model: nn.Module, optimizer: Optimizer
                 state[name] = layout.copy_(state[name])
         run.history[stage] = notes["history"]
         return int(notes["step"])
+
+
+def drop_later_checkpoints(run: Run) -> None:
+    """A stage is about to train further, so whatever was fitted on top of it is out of date."""
+    if run.is_writer:
+        for path in run.path.glob("checkpoint-*.safetensors"):
+            if path.stem.removeprefix("checkpoint-") not in run.history:
+                path.unlink()

@@ -31,7 +31,7 @@ class RunFolder:
         path = self.path / "config.json"
         if not path.is_file():
             raise InputError(
-                f"expected a run folder, but {path} does not exist; give the --out of a train command"
+                f"expected a run folder, but {path} does not exist; give the --out of train"
             )
         with self.reading(path.name):
             config = json.loads(path.read_bytes())

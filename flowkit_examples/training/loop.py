@@ -18,7 +18,11 @@ from tqdm import tqdm
 
 from flowkit_examples.errors import InputError, Interrupted, NotFiniteError
 from flowkit_examples.training import processes
-from flowkit_examples.training.checkpoint import load_checkpoint, save_checkpoint
+from flowkit_examples.training.checkpoint import (
+    drop_later_checkpoints,
+    load_checkpoint,
+    save_checkpoint,
+)
 from flowkit_examples.training.run import Run
 
 LoadBatch = Callable[[Tensor, torch.Generator], tuple[Tensor | None, ...]]
@@ -68,11 +72,8 @@ def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(parameters, betas=stage.betas, fused=True)
     done = load_checkpoint(run, stage.name, model, optimizer)
-    if done > stage.steps:
-        raise InputError(
-            f"{run.path} has had {done} {stage.name} steps already, but got {stage.steps}; "
-            "ask for at least as many"
-        )
+    if done < stage.steps:
+        drop_later_checkpoints(run)
     take_step = _Step(model, load_batch, optimizer, stage, run)
     recent: list[list[float]] = []
     saved_at, saved_step = time.monotonic(), done
@@ -83,7 +84,7 @@ def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: 
         for step, indices in zip(
             range(done + 1, stage.steps + 1), _batches(items, stage, run, done), strict=False
         ):
-            values, stopping = take_step(step, indices, stop.is_set())
+            values, stopping = take_step(step, indices, stop)
             _check_finite(values, step, saved_step, stage)
             optimizer.step()
             recent.append(list(values.values()))
@@ -142,7 +143,9 @@ class _Step:
         self.data_generator = torch.Generator()
         self.noise_generator = torch.Generator(run.device)
 
-    def __call__(self, step: int, indices: Tensor, stop: bool) -> tuple[dict[str, float], bool]:
+    def __call__(
+        self, step: int, indices: Tensor, stop: threading.Event
+    ) -> tuple[dict[str, float], bool]:
         """Return each term's mean, and whether any process was asked to stop."""
         stage, run, group = self.stage, self.run, self.optimizer.param_groups[0]
         self.data_generator.manual_seed(run.seed_for(stage.name, "data", step, self.rank))
@@ -162,7 +165,7 @@ class _Step:
         gradients = [parameter.grad for parameter in group["params"] if parameter.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=run.device.type in ("cpu", "cuda"))
         means = [term.detach().float().mean() for term in (*terms.values(), norm)]
-        summary = torch.stack([*means, means[0].new_tensor(stop)]) * share
+        summary = torch.stack([*means, means[0].new_tensor(stop.is_set())]) * share
         if self.world > 1:
             torch.distributed.all_reduce(summary)
         *values, stopping = summary.tolist()

@@ -82,6 +82,11 @@ def resumed(options: Options, stored: dict[str, Any]) -> Options:
                 f"the run began with {flag(name)} {stored.get(name)}, but got {value}; "
                 "leave the flag out to resume, or start a new run with another --out"
             )
+        if name == "steps" and None not in (value, stored[name]) and value < stored[name]:
+            raise InputError(
+                f"the run was set for --steps {stored[name]}, but got {value}; "
+                "it can be made longer, but not shorter"
+            )
         values[name] = value
     per_call = {name: getattr(options, name) for name in _PER_CALL}
     return dataclasses.replace(from_stored(type(options), values), **per_call)

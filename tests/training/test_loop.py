@@ -1,0 +1,180 @@
+import csv
+import errno
+import json
+import signal
+from pathlib import Path
+
+import filelock
+import pytest
+import torch
+from torch.testing import assert_close
+
+from flowkit_examples import files
+from flowkit_examples.errors import InputError
+from flowkit_examples.training.folder import RunFolder
+from flowkit_examples.training.loop import Stage
+from flowkit_examples.training.report import Report
+from tests import processes
+from tests.training import toy
+
+
+def tensors(folder, name="model"):
+    return RunFolder(folder, "toy").read_tensors(name)[0]
+
+
+def refused(capsys, *argv):
+    with pytest.raises(SystemExit) as stop:
+        toy.main(*argv)
+    assert stop.value.code
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.fixture
+def finished(tmp_path):
+    toy.main("train", "--out", tmp_path / "finished")
+    return tmp_path / "finished"
+
+
+@pytest.mark.parametrize("stage", ["first", "second"])
+@pytest.mark.parametrize(
+    ("trouble", "status", "kept"),
+    [("SIGINT", 130, 7), ("SIGTERM", 130, 7), ("SIGKILL", -signal.SIGKILL, 6), ("full", 1, 6)],
+)
+def test_a_broken_run_resumes_to_the_same_weights(tmp_path, finished, stage, trouble, status, kept):
+    out = tmp_path / "broken"
+    argv = ["train", "--out", out, "--checkpoint-seconds", 0 if kept == 6 else 1000]
+    process = processes.start(toy.main, *argv, TOY_TROUBLE=f"{stage} 7 {trouble}")
+    assert processes.exit_code(process) == status
+    assert RunFolder(out, "toy").read_tensors(f"checkpoint-{stage}")[1]["step"] == kept
+    toy.main("train", "--out", out, "--resume")
+    assert_close(tensors(out), tensors(finished), atol=0, rtol=0)
+    assert (out / "history.csv").read_text() == (finished / "history.csv").read_text()
+
+
+def test_a_nan_names_its_step_and_term_and_spares_the_checkpoint(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TOY_TROUBLE", "first 3 nan")
+    message = refused(capsys, "train", "--out", tmp_path, "--checkpoint-seconds", 0)
+    assert "error is nan at first step 3; the checkpoint of step 2 is kept" in message
+    assert all(value.isfinite().all() for value in tensors(tmp_path, "checkpoint-first").values())
+
+
+def test_two_processes_give_the_gradients_of_one_on_the_joined_batch(tmp_path):
+    # A batch of five splits unevenly, so the processes' gradients must be weighted too.
+    argv = ["train", "--noise", 0, "--steps", 3, "--batch-size", 5, "--out"]
+    processes.torchrun("-m", "tests.training.toy", *argv, tmp_path / "two")
+    toy.main(*argv, tmp_path / "one")
+    for name in ("gradients", "model"):
+        assert_close(tensors(tmp_path / "two", name), tensors(tmp_path / "one", name))
+
+
+def test_training_lowers_the_loss_and_logs_each_term(tmp_path):
+    toy.main("train", "--out", tmp_path, "--steps", 60, "--bfloat16")
+    rows = list(csv.DictReader((tmp_path / "history.csv").open()))
+    assert list(rows[0]) == ["stage", "step", "error", "loss", "gradient_norm"]
+    first, last = (sum(float(row["error"]) for row in part) for part in (rows[:10], rows[-10:]))
+    assert last < first / 3
+
+
+def test_the_rate_rises_and_falls():
+    rates = [Stage("", 10, 1, 2.0, warmup=0.2, decay=0.4).rate(step) for step in range(10)]
+    assert rates == [1, 2, 2, 2, 2, 2, 2, 1.5, 1, 0.5]
+
+
+def test_resume_keeps_the_flags_and_may_add_steps(tmp_path, capsys):
+    toy.main("train", "--out", tmp_path, "--noise", 0.5, "--steps", 4)
+    toy.main("train", "--out", tmp_path, "--resume", "--steps", 6)
+    options = RunFolder(tmp_path, "toy").config()["options"]
+    assert (options["noise"], options["steps"]) == (0.5, 6)
+    # The second stage was fitted to the first as it then stood, so it starts again.
+    assert tensors(tmp_path, "checkpoint-second")["0/step"] == 6
+    assert "second:   0%" in capsys.readouterr().err.split("first:  67%")[1]
+    assert "--noise 0.5, but got 0.7" in refused(
+        capsys, "train", "--out", tmp_path, "--resume", "--noise", 0.7
+    )
+    assert "not shorter" in refused(capsys, "train", "--out", tmp_path, "--resume", "--steps", 2)
+    toy.main("train", "--out", tmp_path, "--resume")
+
+
+def test_a_run_never_overwrites_another(finished, capsys, monkeypatch):
+    before = {path: path.read_bytes() for path in finished.iterdir()}
+    assert "is not empty" in refused(capsys, "train", "--out", finished)
+    with filelock.FileLock(finished / ".lock"):
+        assert "another process" in refused(capsys, "train", "--out", finished, "--resume")
+    assert {path: path.read_bytes() for path in finished.iterdir()} == before
+    monkeypatch.chdir(finished)
+    for flags in ([], [], ["--resume"]):
+        toy.main("train", "--steps", 1, *flags)
+    assert sorted(path.name for path in Path("runs").iterdir()) == ["toy-1", "toy-2"]
+
+
+def edit_config(**changes):
+    def edit(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return edit
+
+
+def edit_bytes(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (edit_config(format_version=2), "format 2.*upgrade flowkit"),
+        (edit_config(format_version="one"), "config.json is damaged"),
+        (edit_config(application="other"), "expected a toy run"),
+        (edit_config(model={"depth": 3}), "config.json is damaged"),
+        (edit_bytes("config.json", lambda old: old[:20]), "config.json is damaged"),
+        (edit_bytes("config.json", lambda old: b"[]"), "config.json is damaged"),
+        (edit_bytes("model.safetensors", lambda old: old[:-9]), "model.safetensors is damaged"),
+        (edit_bytes("model.safetensors", lambda old: old[:-4] + bytes(4)), "checksum"),
+        (lambda f: torch.save({}, f / "model.safetensors"), "model.safetensors is damaged"),
+        (lambda f: (f / "model.safetensors").unlink(), "--resume"),
+        (lambda f: (f / "config.json").unlink(), "expected a run folder"),
+    ],
+)
+def test_a_damaged_run_folder_gets_one_clear_line(finished, damage, message):
+    damage(finished)
+    with pytest.raises(InputError, match=message) as error:
+        RunFolder(finished, "toy").load_model(lambda config: toy.Toy(**config))
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["trian"], "expected one of train, got 'trian'"),
+        (["train", "--stpes", "3"], "--stpes"),
+        (["train", "--steps", "many"], "'many'"),
+        (["train", "--device", "abacus"], "'abacus'"),
+        (["train", "--resume"], "no run at"),
+    ],
+)
+def test_a_mistaken_flag_gets_one_line(tmp_path, monkeypatch, capsys, argv, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        toy.main(*argv)
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    path = tmp_path / "kept.txt"
+    path.write_text("old")
+    with pytest.raises(OSError, match=r"kept\.txt"), files.atomic(path) as partial:
+        partial.write_text("ha")
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("kept.txt", "old")]
+
+
+def test_users_text_stays_text(tmp_path):
+    files.write_csv(tmp_path / "a.csv", [["=1+1.mp4", "@a", "<b>=1+1.mp4", "-1", -2.5, 'é,"']])
+    [row] = csv.reader((tmp_path / "a.csv").open(encoding="utf-8-sig"))
+    assert row == ["'=1+1.mp4", "'@a", "<b>=1+1.mp4", "-1", "-2.5", 'é,"']
+    report = Report("<b>", "<b>")
+    report.table("<b>", "<b>", [["<b>"], ["<b>=1+1.mp4"]])
+    report.write(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "<b>" not in page and "&lt;b&gt;=1+1.mp4" in page
