@@ -1,0 +1,5 @@
+"""Split a video into what stays and what moves (Simon, Frossard and De Vleeschouwer 2024)."""
+
+from flowkit_examples.cnf_video.model import VideoModel, load
+
+__all__ = ["VideoModel", "load"]

@@ -1,0 +1,152 @@
+"""Frame codecs, which turn each frame into the vector that the flow models, and back."""
+
+import math
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from flowkit.losses import bernoulli_log_likelihood, gaussian_log_likelihood
+from flowkit_examples.training.loop import Loss
+
+# Noise makes neighbouring latents decode alike, and the norm's price stops the encoder from
+# outgrowing the noise.
+_LATENT_NOISE = 0.1
+_NORM_WEIGHT = 0.05
+
+
+class Codec(nn.Module):
+    """Maps frames ``(N, *shape)`` to latents ``(N, D)`` and back."""
+
+    def initialize(self, frames: Tensor) -> None:
+        """Take the data's scale from some of its frames, before training."""
+        raise NotImplementedError
+
+    def encode(self, frames: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def decode(self, latents: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Standardizer(Codec):
+    """For sequences of vectors, which need only a common scale."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("scale", torch.ones(features))
+
+    def initialize(self, frames: Tensor) -> None:
+        scale, mean = torch.std_mean(frames.double(), 0, correction=0)
+        self.mean.copy_(mean)
+        self.scale.copy_(torch.where(scale > 1e-7 * mean.abs(), scale, 1.0))
+
+    def encode(self, frames: Tensor) -> Tensor:
+        return (frames - self.mean) / self.scale
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return latents * self.scale + self.mean
+
+
+class NoisyAutoencoder(Codec):
+    """A codec that is trained on single frames, with noise on its latents, and then frozen."""
+
+    def log_likelihood(self, latents: Tensor, frames: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def loss(self, frames: Tensor, *, progress: float, generator: torch.Generator) -> Loss:
+        latents = self.encode(frames).float()
+        error = -self.log_likelihood(with_noise(latents, _LATENT_NOISE, generator), frames)
+        norm = latents.square().sum(1)
+        return Loss((error + _NORM_WEIGHT * norm).mean(), reconstruction=error, latent_norm=norm)
+
+
+class ImageAutoencoder(NoisyAutoencoder):
+    """Stride-2 convolutions down to at most 4 × 4, a dense layer, and their mirror image."""
+
+    def __init__(self, channels: int, size: int, latents: int) -> None:
+        super().__init__()
+        levels = max(math.ceil(math.log2(size / 4)), 1)
+        side = max(math.ceil(size / 2**levels), 2)
+        widths = [min(16 * 2**level, 64) for level in range(levels)]
+        self.size, self.padded_size = size, side * 2**levels
+        flat = widths[-1] * side**2
+        self.encoder = nn.Sequential(
+            *(halving(a, b) for a, b in pairwise([channels, *widths])),
+            nn.Flatten(),
+            *dense(flat, 256, latents),
+        )
+        self.output = nn.Conv2d(widths[0], 4 * channels, 3, padding=1)
+        self.decoder = nn.Sequential(
+            *dense(latents, 256, flat),
+            nn.SiLU(),
+            nn.Unflatten(1, (widths[-1], side, side)),
+            *(_doubling(a, b) for a, b in pairwise(reversed(widths))),
+        )
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def initialize(self, frames: Tensor) -> None:
+        assert self.output.bias is not None
+        brightness = frames.mean((0, 2, 3)).logit(1e-2)
+        self.output.bias.data.copy_(brightness.repeat_interleave(4))
+
+    def encode(self, frames: Tensor) -> Tensor:
+        if extra := self.padded_size - self.size:
+            frames = F.pad(frames, (0, extra, 0, extra), mode="replicate")
+        return self.encoder(frames.contiguous(memory_format=torch.channels_last))
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self._logits(latents).sigmoid()
+
+    def log_likelihood(self, latents: Tensor, frames: Tensor) -> Tensor:
+        return bernoulli_log_likelihood(self._logits(latents), frames)
+
+    def _logits(self, latents: Tensor) -> Tensor:
+        logits = F.pixel_shuffle(self.output(self.decoder(latents)), 2)
+        return logits[..., : self.size, : self.size].contiguous()
+
+
+class SpectrumAutoencoder(NoisyAutoencoder):
+    """Two MLPs, for the frames of a log-mel spectrogram."""
+
+    def __init__(self, bands: int, latents: int) -> None:
+        super().__init__()
+        self.standardizer = Standardizer(bands)
+        self.encoder = dense(bands, 256, latents)
+        self.decoder = dense(latents, 256, bands)
+
+    def initialize(self, frames: Tensor) -> None:
+        self.standardizer.initialize(frames)
+
+    def encode(self, frames: Tensor) -> Tensor:
+        return self.encoder(self.standardizer.encode(frames))
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.standardizer.decode(self.decoder(latents))
+
+    def log_likelihood(self, latents: Tensor, frames: Tensor) -> Tensor:
+        return gaussian_log_likelihood(self.decoder(latents), self.standardizer.encode(frames), 0.1)
+
+
+def with_noise(x: Tensor, scale: float, generator: torch.Generator | None) -> Tensor:
+    return x + scale * torch.randn(x.shape, dtype=x.dtype, device=x.device, generator=generator)
+
+
+def dense(*widths: int) -> nn.Sequential:
+    layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.SiLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def halving(inputs: int, outputs: int) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+def _doubling(inputs: int, outputs: int) -> nn.Module:
+    convolution = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))

@@ -1,0 +1,190 @@
+"""What ``--data`` names, as batches of padded clips."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from flowkit_examples.data import read_clips
+from flowkit_examples.data.audio import read_spectrograms
+from flowkit_examples.data.kinds import Kind, kind_of
+from flowkit_examples.data.labels import read_labels
+from flowkit_examples.data.moving_sprites import MovingSprites
+from flowkit_examples.data.sequences import Clips
+from flowkit_examples.data.split import split
+from flowkit_examples.data.vectors import read_vectors
+from flowkit_examples.errors import InputError
+
+BUILT_IN = ("s-dsprites", "c-dsprites")
+
+Crop = Literal["center", "pad", "stretch"]
+Batch = tuple[Tensor, Tensor | None]
+"""Right-padded sequences, and their lengths unless all are whole."""
+
+_PROCEDURAL_CLIPS = 10_000
+_VALUES_AT_ONCE = 2**19
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How files become clips."""
+
+    size: int | None = None
+    """The side of a frame: by default 64, or 32 for a built-in set. Frames are never enlarged."""
+    frames: int | None = None
+    """The length of a clip. By default videos of over 32 frames are cut into clips of 8, and
+    other sequences of over 256 frames into clips of 64."""
+    fps: float | None = None
+    """The frame rate to read video at; by default each file's own."""
+    crop: Crop = "center"
+    """How a picture is made square: keep its middle, add black bars, or distort it."""
+    layout: str | None = None
+    """The axes of an array, such as NTHWC or TNHW; by default they are inferred."""
+    skip_damaged: bool = False
+    """Leave out damaged files, naming each, instead of stopping."""
+
+
+@dataclass
+class Dataset:
+    clips: Clips | MovingSprites
+    kind: Kind
+    factors: dict[str, Tensor] = field(default_factory=dict)
+    """Each clip's class for each factor. Only the judge and the scores read them."""
+
+    def __post_init__(self) -> None:
+        self.lengths = torch.tensor(self.clips.lengths)
+        self.starts = self.lengths.cumsum(0) - self.lengths
+
+    def split(self) -> tuple[Tensor, Tensor]:
+        """The clips for training and for testing. The split is the same for every seed."""
+        train, test = split(self.clips.sources)
+        return torch.tensor(train), torch.tensor(test)
+
+    def frames(self, indices: Tensor) -> Tensor:
+        """Single frames as floats, counted through all the clips in order."""
+        frames = self.clips.frames(indices)
+        return frames / 255 if frames.dtype == torch.uint8 else frames
+
+    def some_frames(self, clips: Tensor) -> Tensor:
+        """A few frames from all through these clips, to take the data's scale from."""
+        indices = self.frame_indices(clips)
+        return self.frames(indices[spread(len(indices), self._frames_at_once())])
+
+    def frame_indices(self, clips: Tensor) -> Tensor:
+        return _ranges(self.starts[clips], self.lengths[clips])
+
+    def batch(self, clips: Tensor, longest: int | None = None) -> Batch:
+        lengths = self.lengths[clips].clamp(max=longest or int(self.lengths.max()))
+        return padded(self.frames(_ranges(self.starts[clips], lengths)), lengths)
+
+    def map_frames(self, apply: Callable[[Tensor], Tensor], clips: Tensor) -> "Sequences":
+        """Pass these clips' frames through a function, holding only a few of them at once."""
+        parts = self.frame_indices(clips).split(self._frames_at_once())
+        return Sequences(torch.cat([apply(self.frames(p)) for p in parts]), self.lengths[clips])
+
+    def in_groups(self, clips: Tensor) -> Iterator[Tensor]:
+        """Split clips into groups that are small enough to decode together."""
+        yield from clips.split(max(self._frames_at_once() // int(self.lengths[clips].max()), 1))
+
+    def varied(self, clips: Tensor, count: int) -> Tensor:
+        """Choose clips to show: one from each recording, before a second from any."""
+        seen: dict[str, int] = {}
+        ranks = []
+        for clip in clips.tolist():
+            source = self.clips.sources[clip]
+            seen[source] = seen.get(source, -1) + 1
+            ranks.append(seen[source])
+        ranked = torch.tensor(ranks)
+        firsts = clips[ranked == 0]
+        if len(firsts) >= count:  # Neighbours in name order tend to look alike.
+            return firsts[spread(len(firsts), count)]
+        return clips[ranked.argsort(stable=True)[:count]]
+
+    def facts(self) -> dict[str, Any]:
+        """Enough to tell that a resumed run has other data."""
+        total = int(self.lengths.sum())
+        some = self.frames(spread(total, 64))
+        checksum = zlib.crc32(some.numpy().tobytes(), zlib.crc32(self.lengths.numpy().tobytes()))
+        return {"clips": len(self.lengths), "frames": total, "checksum": checksum}
+
+    def label(self, path: Path) -> None:
+        """Take the factors from a table of classes by file name."""
+        for name, values in read_labels(path, self.clips.sources).items():
+            if values.dtype.kind == "f" or values.max() == 0:
+                got = "fractions" if values.dtype.kind == "f" else "one class"
+                raise InputError(
+                    f"expected two classes or more in column {name!r} of {path}, got {got}; "
+                    "remove the column, or group its values into classes"
+                )
+            self.factors[name] = torch.from_numpy(values)
+
+    def _frames_at_once(self) -> int:
+        return max(min(_VALUES_AT_ONCE // torch.Size(self.clips.shape).numel(), 4096), 1)
+
+
+class Sequences:
+    """Sequences of vectors, end to end in memory: the cache of a frozen codec's latents."""
+
+    def __init__(self, values: Tensor, lengths: Tensor) -> None:
+        self.values, self.lengths = values, lengths
+        self.starts = lengths.cumsum(0) - lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def batch(self, indices: Tensor) -> Batch:
+        lengths = self.lengths[indices]
+        return padded(self.values[_ranges(self.starts[indices], lengths)], lengths)
+
+
+def open_dataset(data: str, reading: Reading, like: Sequence[int] | None = None) -> Dataset:
+    """Open a built-in set or a path, for training or for a model whose frames are ``like``."""
+    size = like[-1] if like else reading.size
+    if data in BUILT_IN:
+        causal = data == "c-dsprites"
+        clips = MovingSprites(_PROCEDURAL_CLIPS, reading.frames or 8, size or 32, causal)
+        return Dataset(clips, "video", dict(clips.factors))
+    if not data or not Path(data).exists():
+        raise InputError(
+            f"expected --data to be a file, a folder or one of {', '.join(BUILT_IN)}, "
+            f"but {data or repr(data)} does not exist"
+        )
+    kind = "video" if like and len(like) == 3 else kind_of(data, layout=reading.layout)
+    common: dict[str, Any] = {"frames": reading.frames, "skip_damaged": reading.skip_damaged}
+    if kind == "audio":
+        return Dataset(read_spectrograms(data, **common), kind)
+    if kind == "vectors":
+        return Dataset(read_vectors(data, layout=reading.layout, **common), kind)
+    framing: dict[str, Any] = {"channels": like[0]} if like else {"enlarge": False}
+    framing |= {"size": size or 64, "fps": reading.fps, "crop": reading.crop}
+    return Dataset(read_clips(data, layout=reading.layout, **framing, **common), kind)
+
+
+def open_for_training(data: str, reading: Reading) -> Dataset:
+    """Open the data, cutting long recordings into clips unless the user chose a length."""
+    dataset = open_dataset(data, reading)
+    longest, cut = (32, 8) if dataset.kind == "video" else (256, 64)
+    if reading.frames is None and dataset.lengths.max() > longest:
+        return open_dataset(data, replace(reading, frames=cut))
+    return dataset
+
+
+def padded(frames: Tensor, lengths: Tensor) -> Batch:
+    if (lengths == lengths[0]).all():
+        return frames.unflatten(0, (len(lengths), -1)), None
+    return torch.nn.utils.rnn.pad_sequence(list(frames.split(lengths.tolist())), True), lengths
+
+
+def spread(total: int, count: int) -> Tensor:
+    """At most ``count`` indices below ``total``, evenly spaced."""
+    count = min(count, total)
+    return torch.arange(count) * total // count
+
+
+def _ranges(starts: Tensor, lengths: Tensor) -> Tensor:
+    steps = torch.arange(int(lengths.max()))
+    return (starts[:, None] + steps)[steps < lengths[:, None]]

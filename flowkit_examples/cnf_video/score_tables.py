@@ -1,0 +1,86 @@
+"""The scores as tables, for the terminal and the report."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from flowkit_examples.training.report import format_table
+
+Table = tuple[str, str, list[list[Any]]]
+"""A heading, a caption, and rows of which the first is the header."""
+
+_SWAPS = {
+    "follows f": "follows_static",
+    "follows λ": "follows_dynamic",
+    "real": "real",
+    "reconstructed": "reconstructed",
+    "chance": "chance",
+    "probe of f": "probe_static",
+    "probe of λ": "probe_dynamic",
+}
+_VARIETY = {"IS": "inception_score", "H(y|x)": "intra_entropy", "H(y)": "inter_entropy"}
+
+
+def score_tables(scores: dict[str, Any]) -> Iterator[Table]:
+    if factors := scores.get("factors"):
+        yield (
+            "Factors after a swap, %",
+            "How often the judge finds the factor of the clip that gave f, and of the clip that "
+            "gave λ. Its accuracy on real and reconstructed clips is the ceiling. A probe reads "
+            "the factor from one code; from the wrong code it should be near chance.",
+            [["factor", *_SWAPS]]
+            + [[n, *(_percent(row[k]) for k in _SWAPS.values())] for n, row in factors.items()],
+        )
+        yield (
+            "Factors with a code from the prior",
+            "Acc keeps the factor's own code and draws the other. IS and the entropies, in nats, "
+            "draw the factor's own code: sharp and varied samples give a high IS.",
+            [["factor", "side", "Acc, %", *_VARIETY]]
+            + [
+                [
+                    name,
+                    row["side"],
+                    _percent(row["kept"]),
+                    *(f"{row[k]:.3f}" for k in _VARIETY.values()),
+                ]
+                for name, row in factors.items()
+            ],
+        )
+    yield (
+        "Motion and fit",
+        f"Measured on {scores['clips']} test clips.",
+        [["measure", "value", "compare with"], *_measures(scores)],
+    )
+
+
+def format_scores(scores: dict[str, Any]) -> str:
+    return "\n\n".join(f"{name}\n{format_table(rows)}" for name, _, rows in score_tables(scores))
+
+
+def _measures(scores: dict[str, Any]) -> Iterator[list[Any]]:
+    if tracks := scores.get("tracks"):
+        floor = f"{tracks['motion_reconstructed']:.3f} reconstructed, 1 by chance"
+        yield ["motion error after a swap", f"{tracks['motion']:.3f}", floor]
+        if "inside_range" in tracks:
+            yield ["frames within the new size's range, %", _percent(tracks["inside_range"]), ""]
+        yield [
+            "probe of f for the quadrant, %",
+            _percent(tracks["quadrant_from_static"]),
+            "25 by chance",
+        ]
+        for key in ("speed", "acceleration"):
+            if pair := tracks.get(key):
+                yield [
+                    f"sampled {key}, grid steps",
+                    f"{pair['new_dynamic']:.2f}",
+                    f"{pair['real']:.2f} real",
+                ]
+    change = scores["frame_change"]
+    others = f"{change['real']:.3g} real, {change['reconstructed']:.3g} reconstructed"
+    yield ["sampled change between frames", f"{change['new_dynamic']:.3g}", others]
+    yield ["reconstruction RMSE", f"{scores['reconstruction_rmse']:.3g}", ""]
+    yield ["ELBO of a noisy latent, nats", f"{scores['elbo_per_frame']:.2f}", ""]
+    yield ["round trip of the flow", f"{scores['round_trip']:.1e}", ""]
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f}"

@@ -1,0 +1,137 @@
+"""Scores of a model on held-out clips. Both sides are read from the same swapped clips."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flowkit.metrics import judge_scores, probe_accuracy
+from flowkit_examples.cnf_video.dataset import Dataset, spread
+from flowkit_examples.cnf_video.judge import Judge
+from flowkit_examples.cnf_video.model import VideoModel, real_frames
+from flowkit_examples.cnf_video.tracks import track_scores
+from flowkit_examples.data.moving_sprites import MovingSprites, centres
+
+MAX_CLIPS = 1000
+
+_MIN_CLIPS_TO_PROBE = 20
+
+
+@torch.no_grad()
+def swap_scores(
+    model: VideoModel,
+    data: Dataset,
+    clips: Tensor,
+    judge: Judge | None,
+    dynamic_factors: Sequence[str] = (),
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Give each clip's λ another clip's f, or a code from a prior, and measure what comes out."""
+    generator = torch.Generator().manual_seed(seed)
+    clips = clips[spread(len(clips), MAX_CLIPS)]
+    clips = clips[torch.randperm(len(clips), generator=generator)]
+    seen = _observe(model, data, clips, judge, generator)
+    steps = max(int((data.lengths[clips] - 1).sum()), 1)
+    values = int(data.lengths[clips].sum()) * torch.Size(data.clips.shape).numel()
+    scores: dict[str, Any] = {
+        "clips": len(clips),
+        "reconstruction_rmse": (seen["squared_error"].sum() / values).sqrt().item(),
+        "frame_change": {name: seen[f"change/{name}"].sum().item() / steps for name in _CHANGES},
+    }
+    if isinstance(data.clips, MovingSprites):
+        tracks = {name: seen[f"centres/{name}"] for name in ("swapped", *_CHANGES)}
+        scores["tracks"] = track_scores(data.clips, clips, clips.roll(1), tracks, seen["static"])
+    if judge is not None:
+        sources = [data.clips.sources[clip] for clip in clips.tolist()]
+        scores["factors"] = {
+            name: _factor_scores(seen, name, labels[clips], sources, name in dynamic_factors)
+            for name, labels in data.factors.items()
+        }
+    return scores
+
+
+_CHANGES = ("real", "reconstructed", "new_dynamic")
+
+
+def _observe(
+    model: VideoModel, data: Dataset, clips: Tensor, judge: Judge | None, generator: torch.Generator
+) -> dict[str, Tensor]:
+    """Decode a few clips at a time, and keep only one row of figures for each."""
+    groups = list(data.in_groups(clips))
+    codes = [model.encode(x, lengths=lengths) for x, lengths in map(data.batch, groups)]
+    statics = torch.cat([static for static, _ in codes])
+    donors = statics.roll(1, 0).split([len(group) for group in groups])
+    rows = defaultdict(list)
+    for group, (static, dynamic), donor in zip(groups, codes, donors, strict=True):
+        real, lengths = data.batch(group)
+        mask = real_frames(real, lengths)
+        pairs = {
+            "reconstructed": (static, dynamic),
+            "swapped": (donor, dynamic),
+            "new_static": (model.sample_static(len(group), generator=generator), dynamic),
+            "new_dynamic": (static, model.sample_dynamic(*mask.shape, generator=generator)),
+        }
+        videos = {name: model.decode(*pair, lengths=lengths) for name, pair in pairs.items()}
+        rows["squared_error"].append((videos["reconstructed"] - real).square().flatten(1).sum(1))
+        rows["dynamic"].append(_summary(dynamic, mask))
+        for name, video in (videos | {"real": real}).items():
+            change = video.diff(dim=1).abs().flatten(2).mean(2)
+            rows[f"change/{name}"].append((change * mask[:, 1:]).sum(1))
+            if isinstance(data.clips, MovingSprites):
+                rows[f"centres/{name}"].append(centres(video))
+            if judge is not None:
+                for factor, logits in zip(data.factors, judge(video, lengths), strict=True):
+                    rows[f"{factor}/judged/{name}"].append(logits.softmax(1))
+    return {"static": statics} | {name: torch.cat(parts) for name, parts in rows.items()}
+
+
+def _summary(dynamic: Tensor, mask: Tensor) -> Tensor:
+    """A clip's λ as one row for a probe: its first, mean and mean square over time."""
+    moments = torch.cat([dynamic, dynamic.square()], -1).sum(1) / mask.sum(1, keepdim=True)
+    return torch.cat([dynamic[:, 0], moments], 1)
+
+
+def _factor_scores(
+    seen: dict[str, Tensor], factor: str, labels: Tensor, sources: list[str], is_dynamic: bool
+) -> dict[str, Any]:
+    def accuracy(videos: str, truth: Tensor = labels) -> float:
+        return (seen[f"{factor}/judged/{videos}"].argmax(1) == truth).double().mean().item()
+
+    def probe(codes: str) -> float | None:
+        if len(set(sources)) < _MIN_CLIPS_TO_PROBE or labels.bincount().topk(1)[0] > 0.8 * len(
+            labels
+        ):
+            return None
+        return probe_accuracy(seen[codes], labels, groups=sources)
+
+    kept, replaced = ("new_static", "new_dynamic") if is_dynamic else ("new_dynamic", "new_static")
+    variety = judge_scores(seen[f"{factor}/judged/{replaced}"])
+    return {
+        "side": "dynamic" if is_dynamic else "static",
+        "follows_static": accuracy("swapped", labels.roll(1)),
+        "follows_dynamic": accuracy("swapped"),
+        "real": accuracy("real"),
+        "reconstructed": accuracy("reconstructed"),
+        "chance": (labels.bincount() / len(labels)).square().sum().item(),
+        "probe_static": probe("static"),
+        "probe_dynamic": probe("dynamic"),
+        "kept": accuracy(kept),
+        "inception_score": variety.inception_score,
+        "intra_entropy": variety.intra_entropy,
+        "inter_entropy": variety.inter_entropy,
+    }
+
+
+@torch.no_grad()
+def flow_scores(model: VideoModel, data: Dataset, clips: Tensor) -> dict[str, float]:
+    """The ELBO of the latents, and how exactly the flow undoes itself on them."""
+    latents = data.map_frames(model.codec.encode, clips[spread(len(clips), 256)])
+    x, lengths = latents.batch(torch.arange(len(latents)))
+    bound = model.codes.bound(x, lengths, torch.Generator().manual_seed(0))
+    back = model.codes.decode(*model.codes.encode(x, lengths), lengths)
+    return {
+        "elbo_per_frame": bound.sum().item() / len(latents.values),
+        "round_trip": (back - x).abs().max().item(),
+    }

@@ -1,0 +1,77 @@
+"""``flowkit-video train``."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from flowkit_examples.cnf_video.codes import Recipe
+from flowkit_examples.cnf_video.dataset import BUILT_IN, Reading, open_for_training
+from flowkit_examples.cnf_video.judge import STEPS, judge_for
+from flowkit_examples.cnf_video.model import APPLICATION, ModelConfig, VideoModel
+from flowkit_examples.cnf_video.report import write_report
+from flowkit_examples.cnf_video.score_tables import format_scores
+from flowkit_examples.cnf_video.scores import flow_scores, swap_scores
+from flowkit_examples.cnf_video.stages import train_model
+from flowkit_examples.training.options import TrainOptions, require_positive
+from flowkit_examples.training.run import Run, training_run
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plan:
+    data: str = "s-dsprites"
+    """s-dsprites, c-dsprites, or a path: videos, frames, arrays, sounds or tables."""
+    steps: int = 3000
+    """The flow's steps. The motion prior then takes half as many."""
+    autoencoder_steps: int = 3000
+    """The frame autoencoder's steps."""
+    batch_size: int = 32
+    """Frames for the autoencoder and clips for the flows, over all processes."""
+    learning_rate: float = 3e-3
+    """Adam's top rate for the flows. The autoencoder's is a third higher."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Recipe, Reading, TrainOptions, _Plan):
+    """Train a model, score it on held-out clips and write report.html.
+
+    Example: flowkit-video train --data my_videos --size 64 --frames 8 --out runs/mine
+    """
+
+    built_in: ClassVar[tuple[str, ...]] = BUILT_IN
+
+    def run(self) -> None:
+        require_positive(self, "steps", "autoencoder_steps", "batch_size", "learning_rate")
+        require_positive(self, "latents", "static", "layers", "hidden", "size", "frames", "fps")
+        require_positive(self, "beta", "agreement", "noise", or_zero=True)
+        with training_run(self, APPLICATION) as run:
+            _train(run)
+
+
+def _train(run: Run[Train]) -> None:
+    options = run.options
+    data = open_for_training(options.data, _part(Reading, options))
+    train, test = data.split()
+    config = ModelConfig(
+        data.kind, data.clips.shape, int(data.lengths.max()), _part(Recipe, options)
+    )
+    run.write_config(model=dataclasses.asdict(config), data=data.facts())
+    model = VideoModel(config)
+    train_model(model, data, train, run)
+    if run.is_writer:
+        run.save_weights(model)
+    judge = None
+    if data.factors:
+        # A trial run of a few steps should not wait for a full judge.
+        judge = judge_for(data, train, min(options.steps, STEPS), run.path, options.device)
+    if run.is_writer:
+        scores = swap_scores(model, data, test, judge) | flow_scores(model, data, test)
+        run.write_metrics(scores)
+        report = write_report(run, model, data, test, scores)
+        print(f"\n{format_scores(scores)}\n\nReport: {report}")
+
+
+def _part(kind: type[T], options: Any) -> T:
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    return kind(**{field.name: getattr(options, field.name) for field in fields})

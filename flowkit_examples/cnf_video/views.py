@@ -1,0 +1,67 @@
+"""Clips as pictures: a video as an animation, and any other sequence as a heat map."""
+
+from pathlib import Path
+
+import matplotlib
+import torch
+from torch import Tensor
+
+from flowkit_examples.cnf_video.codecs import Standardizer
+from flowkit_examples.cnf_video.dataset import Batch, Dataset, spread
+from flowkit_examples.cnf_video.model import VideoModel, real_frames
+from flowkit_examples.training import pictures
+
+
+class Viewer:
+    """Draws one model's clips, each as ``(T, C, H, W)``. A heat map has one frame."""
+
+    def __init__(self, model: VideoModel, fps: float | None) -> None:
+        self.model, self.fps = model, fps or 8.0
+        self.moving = model.config.kind == "video"
+        self.suffixes = (".gif", ".mp4") if self.moving else (".png",)
+
+    def draw(self, batch: Batch, frames: int | None = None) -> Tensor:
+        """Draw each clip over ``frames``. A shorter video holds its last frame."""
+        x, lengths = batch
+        last = real_frames(x, lengths).sum(1, keepdim=True) - 1
+        times = torch.arange(frames or x.shape[1])
+        held = x[torch.arange(len(x))[:, None], times.minimum(last)]
+        if self.moving:
+            return held
+        standard = next(m for m in self.model.modules() if isinstance(m, Standardizer)).encode(held)
+        colours = matplotlib.colormaps["magma"]((0.5 + standard / 6).clamp(0, 1).numpy())
+        maps = (
+            torch.from_numpy(colours[..., :3])
+            .float()
+            .masked_fill((times > last)[..., None, None], 1)
+        )
+        return maps.permute(0, 3, 2, 1).flip(2)[:, None]
+
+    def swap_grid(self, rows: Batch, columns: Batch, donors: bool = True) -> Tensor:
+        """Decode each row's f with each column's λ."""
+        statics, _ = self.model.encode(rows[0], lengths=rows[1])
+        _, dynamic = self.model.encode(columns[0], lengths=columns[1])
+        lengths, frames = columns[1], dynamic.shape[1]
+        swaps = [
+            self.model.decode(f.expand(len(dynamic), -1), dynamic, lengths=lengths) for f in statics
+        ]
+        grid = torch.stack([self.draw((swap, lengths)) for swap in swaps])
+        if not donors:
+            return pictures.tile(grid)
+        return pictures.with_donors(grid, self.draw(rows, frames), self.draw(columns))
+
+    def reconstructions(self, data: Dataset, clips: Tensor) -> Tensor:
+        """One still picture, with each clip above its reconstruction."""
+        x, lengths = data.batch(clips)
+        decoded = self.model.decode(*self.model.encode(x, lengths=lengths), lengths=lengths)
+        pairs = torch.stack([self.draw((x, lengths)), self.draw((decoded, lengths))], 1)
+        if self.moving:
+            return pictures.tile(pairs[:, :, spread(x.shape[1], 8)].flatten(0, 1))
+        return pictures.tile(pairs[:, :, 0].transpose(0, 1))
+
+    def save(self, path: Path, frames: Tensor) -> Path:
+        if self.moving:
+            pictures.save_animation(path, frames, self.fps)
+        else:
+            pictures.save_image(path, frames[0])
+        return path

@@ -1,0 +1,72 @@
+import pytest
+import torch
+from torch.distributions import Normal
+from torch.testing import assert_close
+
+from flowkit_examples import cnf_video
+from flowkit_examples.cnf_video.codecs import ImageAutoencoder
+from flowkit_examples.cnf_video.codes import Recipe, StaticDynamicFlow
+from flowkit_examples.data import read_clips
+from tests.randomness import randomize, seeded
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return cnf_video.load(run)
+
+
+@pytest.fixture(scope="module")
+def clips(videos, model):
+    return torch.stack([clip[:5] for clip in read_clips(videos, size=model.size)]) / 255
+
+
+def test_small_frames_are_not_enlarged_and_are_reconstructed(model, clips):
+    assert model.size == 16 and not model.training
+    static, dynamic = model.encode(clips)
+    assert (static.shape, dynamic.shape) == ((3, 2), (3, 5, 4))
+    assert torch.equal(dynamic, model.encode(clips)[1])
+    assert (model.decode(static, dynamic) - clips).abs().mean() < 0.04
+
+
+def test_padding_changes_nothing(model, clips):
+    lengths, padded = torch.tensor([3, 5, 1]), clips.clone()
+    padded[0, 3:] = padded[2, 1:] = torch.nan
+    static, dynamic = model.encode(padded, lengths=lengths)
+    decoded = model.decode(static, dynamic, lengths=lengths)
+    for row, length in enumerate(lengths):
+        alone = model.encode(clips[None, row, :length])
+        assert_close((static[None, row], dynamic[None, row, :length]), alone, atol=1e-4, rtol=0)
+        assert_close(decoded[None, row, :length], model.decode(*alone), atol=1e-4, rtol=0)
+        assert not decoded[row, length:].any()
+
+
+def test_a_forecast_keeps_the_past(model, clips):
+    static, dynamic = model.encode(clips)
+    longer = model.decode(static, model.forecast(dynamic, 3))
+    assert longer.shape[1] == 8
+    assert_close(longer[:, :5], model.decode(static, dynamic))
+
+
+@pytest.mark.parametrize("wrong", [torch.zeros(1, 2, 3, 16, 16).byte(), torch.zeros(1, 2, 3, 8, 8)])
+def test_wrong_videos_get_a_clear_error(model, wrong):
+    with pytest.raises(ValueError, match=r"floats of shape \(B, T, 3, 16, 16\)"):
+        model.encode(wrong)
+
+
+@pytest.mark.parametrize("size", [1, 7, 20, 48])
+def test_the_autoencoder_takes_any_size(size):
+    autoencoder, frames = ImageAutoencoder(1, size, 3), torch.rand(1, 1, size, size)
+    assert autoencoder.decode(autoencoder.encode(frames)).shape == frames.shape
+
+
+def test_without_the_penalty_the_loss_is_the_papers():
+    codes = StaticDynamicFlow(4, Recipe(static=2, agreement=0, noise=0, beta=0.25)).double()
+    x = torch.randn(3, 5, 4, dtype=torch.float64)
+    loss = randomize(codes, 0.1).loss(x, None, progress=1.0, generator=seeded())
+    generator, posterior = seeded(), codes.static_encoder(x)
+    shuffled = posterior.rsample_shuffled(generator=generator)
+    torch.randn(x.shape, dtype=x.dtype, generator=generator)
+    q = Normal(posterior.aggregate.mean, posterior.aggregate.stddev)
+    f = q.loc + q.scale * torch.randn(3, 2, dtype=x.dtype, generator=generator)
+    divergence = q.log_prob(f).sum(1) - codes.prior.log_prob(f)
+    assert_close(5 * loss.total, (0.25 * divergence - codes.flow.log_prob(x, shuffled)).mean())

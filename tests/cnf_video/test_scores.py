@@ -1,0 +1,100 @@
+"""The evaluation itself, on models whose answer is known."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from flowkit_examples.cnf_video.dataset import Dataset
+from flowkit_examples.cnf_video.judge import judge_for
+from flowkit_examples.cnf_video.scores import swap_scores
+from flowkit_examples.data import sprites
+from flowkit_examples.data.moving_sprites import COLOURS, MovingSprites, centres
+
+COUNT, FRAMES, SIZE = 300, 3, 32
+
+
+def sprite_data(causal=False):
+    clips = MovingSprites(COUNT, FRAMES, SIZE, causal)
+    return Dataset(clips, "video", {"colour": clips.factors["colour"]})
+
+
+class Cheat:
+    """Its codes are the clip's number, and it draws looks and tracks from the true factors."""
+
+    def __init__(self, data, looks, tracks):
+        self.data, self.looks, self.tracks = data, looks, tracks
+        everything = data.batch(torch.arange(COUNT))[0]
+        self.numbers = {clip.numpy().tobytes(): n for n, clip in enumerate(everything)}
+
+    def encode(self, videos, lengths):
+        static = torch.tensor([[float(self.numbers[clip.numpy().tobytes()])] for clip in videos])
+        return static, static[:, None].expand(-1, FRAMES, 1)
+
+    def decode(self, static, dynamic, lengths):
+        donors = {"static": static[:, 0].long(), "dynamic": dynamic[:, 0, 0].long()}
+        looks = donors[self.looks].repeat_interleave(FRAMES)
+        colour, shape, size = (values[looks] for values in self.data.clips.factors.values())
+        x, y = self.data.clips.positions[donors[self.tracks]].flatten(0, 1).T
+        cover = sprites.render(shape, size, 0.0 * x, x, y, SIZE)
+        return (cover[:, None] * COLOURS[colour, :, None, None]).unflatten(0, (-1, FRAMES))
+
+    def sample_static(self, n, generator):
+        return torch.randint(COUNT, (n, 1), generator=generator).float()
+
+    def sample_dynamic(self, n, frames, generator):
+        return self.sample_static(n, generator)[:, None].expand(-1, frames, 1)
+
+
+def colour_judge(videos, lengths):
+    return [100 * F.normalize(videos.sum((1, 3, 4))) @ F.normalize(COLOURS.float()).T]
+
+
+@pytest.mark.parametrize("looks", ["static", "dynamic"])
+@pytest.mark.parametrize("tracks", ["static", "dynamic"])
+def test_copying_a_donor_wins_one_side_and_only_an_oracle_wins_both(looks, tracks):
+    data = sprite_data()
+    scores = swap_scores(Cheat(data, looks, tracks), data, torch.arange(COUNT), colour_judge)
+    colour, other = scores["factors"]["colour"], "dynamic" if looks == "static" else "static"
+    assert colour[f"follows_{looks}"] == colour["real"] == colour["reconstructed"] == 1
+    assert colour[f"follows_{other}"] == pytest.approx(1 / 6, abs=0.07)
+    assert colour["chance"] == pytest.approx(1 / 6, abs=0.01)
+    assert colour["kept"] == pytest.approx(1 if looks == "static" else 1 / 6, abs=0.07)
+    assert colour["inception_score"] == pytest.approx(6, abs=0.15)
+    assert scores["tracks"]["motion"] == pytest.approx(float(tracks == "static"), abs=0.01)
+
+
+def test_c_dsprites_scores_motion_within_a_size_and_range_across_sizes():
+    data = sprite_data(causal=True)
+    copier = swap_scores(Cheat(data, "static", "static"), data, torch.arange(COUNT), None)["tracks"]
+    blind = swap_scores(Cheat(data, "static", "dynamic"), data, torch.arange(COUNT), None)["tracks"]
+    assert (copier["motion"], copier["inside_range"]) == pytest.approx((1, 1), abs=0.01)
+    assert blind["motion"] < 0.01 and 0.5 < blind["inside_range"] < 0.8
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_sprites_follow_their_recipe(causal):
+    clips = MovingSprites(3000, 16, 32, causal)
+    for size, speed in enumerate([5, 5, 4, 4, 3, 3] if causal else [4] * 6):
+        positions, margin = clips.positions[clips.factors["size"] == size], 2 * size * causal
+        assert (positions.min(), positions.max()) == (margin, 31 - margin)
+        assert positions.diff(dim=1).abs().max() == speed
+    found = centres(clips.frames(torch.arange(320)))
+    assert (found - sprites.centre(clips.positions[:20].flatten(0, 1))).abs().max() < 0.2 / 32
+
+
+def test_a_judge_learns_the_order_of_frames_and_is_kept(tmp_path, capsys):
+    class Ramps:
+        shape, lengths = (1,), [4, 6] * 20
+        values = torch.cat(
+            [torch.linspace(-1, 1, n) * (-1) ** (i // 2) for i, n in enumerate(lengths)]
+        )
+
+        def frames(self, indices):
+            return self.values[indices, None]
+
+    falling = torch.arange(40) // 2 % 2
+    data = Dataset(Ramps(), "vectors", {"falling": falling})
+    for _ in range(2):
+        judge = judge_for(data, torch.arange(32), 40, tmp_path, "cpu")
+        assert torch.equal(judge(*data.batch(torch.arange(32, 40)))[0].argmax(1), falling[32:])
+    assert capsys.readouterr().err.count(" 0/40") == 1
