@@ -3,9 +3,10 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,7 +14,10 @@ from flowkit_examples.data.numerals import is_missing, is_number, is_text
 from flowkit_examples.data.tables import Table, read_table
 from flowkit_examples.errors import InputError
 
-__all__ = ["read_labels"]
+__all__ = ["classes_of", "read_classes", "read_labels"]
+
+T = TypeVar("T")
+_Matches = dict[str, list[int]]
 
 _NAME_COLUMN = re.compile(r"file|path|name|clip|video|image|recording", re.IGNORECASE)
 _EXTENSION = re.compile(r"(?<=[^/])\.(?=\d?[a-z])\w{2,4}$", re.IGNORECASE)
@@ -44,35 +48,63 @@ def read_labels(path: str | Path, names: Sequence[str]) -> dict[str, np.ndarray]
         ...     read_labels(path, ["b.mp4", "a.mp4", "a.mp4"])
         {'colour': array([0, 1, 1]), 'size': array([2. , 0.5, 0.5])}
     """
+    table, factors, matches = _open(path, names)
+    return {
+        factor: np.array(_by_name(table, column, matches, names, _values))
+        for factor, column in factors.items()
+    }
+
+
+def read_classes(path: str | Path, names: Sequence[str], factor: str | None = None) -> list[str]:
+    """Like :func:`read_labels`, but give the class names of one factor, by default the only one."""
+    table, factors, matches = _open(path, names)
+    fitting = [column for name, column in factors.items() if factor in (None, name)]
+    if len(fitting) != 1:
+        raise InputError(
+            f"{path}: expected one column of classes; choose among {', '.join(factors)} "
+            "with --label-column"
+        )
+    return _by_name(table, fitting[0], matches, names, classes_of)
+
+
+def _open(path: str | Path, names: Sequence[str]) -> tuple[Table, dict[str, int], _Matches]:
+    """Return the table, each factor's column and each file's rows."""
     table = read_table(path)
     if table.width == 1:
-        raise InputError(f"{table.path}: expected labels beside the file names; add a column")
+        raise InputError(f"{path}: expected labels beside the file names; add a column")
     files = _Files(names)
     key = _name_column(table, files)
     table = _with_header(table, key, files)
     matches = _match_rows(table, key, files)
-    used = sorted({row for rows in matches.values() for row in rows})
-    position = {row: index for index, row in enumerate(used)}
-    labels: dict[str, np.ndarray] = {}
+    factors: dict[str, int] = {}
     for column, factor in enumerate(table.header or ()):
-        if column == key or not any(table.rows[row][column] for row in used):
-            continue
-        factor = " ".join(factor.split()) or f"column {column + 1}"
-        if factor in labels:
-            raise InputError(f"{table.path}: two columns are named {factor!r}; rename one")
-        values = _values(table, column, used)
-        for name, (first, *others) in matches.items():
-            for row in others:
-                if values[position[row]] != values[position[first]]:
-                    expected = (
-                        f"expected {table.rows[first][column]!r} for {name}, "
-                        f"as on line {table.lines[first]}"
-                    )
-                    raise table.error(row, column, expected, "keep one row for each file")
-        labels[factor] = values[[position[matches[name][0]] for name in names]]
-    if not labels:
-        raise InputError(f"{table.path}: expected labels, got only empty cells; fill them in")
-    return labels
+        cells = (table.rows[row][column] for rows in matches.values() for row in rows)
+        if column != key and any(cells):
+            factor = " ".join(factor.split()) or f"column {column + 1}"
+            if factors.setdefault(factor, column) != column:
+                raise InputError(f"{path}: two columns are named {factor!r}; rename one")
+    if not factors:
+        raise InputError(f"{path}: expected labels, got only empty cells; fill them in")
+    return table, factors, matches
+
+
+def _by_name(
+    table: Table,
+    column: int,
+    matches: _Matches,
+    names: Sequence[str],
+    parse: Callable[[Table, int, list[int]], Iterable[T]],
+) -> list[T]:
+    """Parse the matched rows of a column, and give each name the value on which its rows agree."""
+    used = sorted({row for rows in matches.values() for row in rows})
+    values = dict(zip(used, parse(table, column, used), strict=True))
+    for name, (first, *others) in matches.items():
+        for row in others:
+            if values[row] != values[first]:
+                cell, line = table.rows[first][column], table.lines[first]
+                expected = f"expected {cell!r} for {name}, as on line {line}"
+                raise table.error(row, column, expected, "keep one row for each file")
+    return [values[matches[name][0]] for name in names]
 
 
 def classes_of(table: Table, column: int, rows: Sequence[int]) -> list[str]:
@@ -192,7 +224,7 @@ def _with_header(table: Table, key: int, files: _Files) -> Table:
     return replace(table, header=first, rows=table.rows[1:], lines=table.lines[1:])
 
 
-def _match_rows(table: Table, key: int, files: _Files) -> dict[str, list[int]]:
+def _match_rows(table: Table, key: int, files: _Files) -> _Matches:
     """Return the rows that match each file most closely."""
     found = [files.find(cell) for cell in table.column(key)]
     candidates: dict[str, list[int]] = defaultdict(list)

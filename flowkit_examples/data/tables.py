@@ -22,7 +22,7 @@ _SAMPLE_COLUMNS = 50
 _PLAIN = re.compile(r"[0-9eE.+\-]*")
 # A number with a unit, a currency or brackets, or an infinity: not a word, and not usable either.
 _QUANTITY = re.compile(r"[-+−($€£¥ ]*(\d[\d.,' ]*[^\d]{0,6}|inf|infinity)", re.IGNORECASE)
-_DATE = re.compile(r"\d{1,4}\.\d\d?\.\d{2,4}\.?")
+_DATE = re.compile(r"(\d{1,4}([-./])\d\d?\2\d{1,4}|\d\d?:\d\d)([ T:.,].*)?")
 _CLOCK = re.compile(r"(date|time|datetime|timestamp)( ?[(\[].*)?", re.IGNORECASE)
 
 
@@ -57,9 +57,21 @@ class Table:
         return [
             index
             for index in range(self.width)
-            if not (self.header and _CLOCK.fullmatch(self.header[index]))
-            and any(_is_quantity(row[index]) for row in self.rows)
+            if not self.is_clock(index) and any(_is_quantity(row[index]) for row in self.rows)
         ]
+
+    def is_clock(self, index: int) -> bool:
+        """Tell whether a column holds dates, times or the steps' numbers."""
+        name = self.header[index] if self.header else ""
+        if _CLOCK.fullmatch(name) or _DATE.fullmatch(self.rows[0][index]):
+            return True
+        # A column named t may be a temperature, so it must also count.
+        return name.lower() in ("t", "step", "frame") and self.counts(index)
+
+    def counts(self, index: int) -> bool:
+        """Tell whether a column starts with numbers that rise in even steps."""
+        cells = [row[index] for row in self.rows[:4]]
+        return len(cells) == 4 and all(map(is_number, cells)) and _rises_evenly(_rough(cells))
 
     def matrix(self, columns: Sequence[int] | None = None, *, gaps: bool = False) -> np.ndarray:
         """Return columns, by default the numeric ones, as float64 of shape ``(rows, columns)``.
@@ -166,7 +178,7 @@ def read_table(path: str | Path) -> Table:
 
 
 def _is_quantity(cell: str) -> bool:
-    return is_number(cell) or bool(_QUANTITY.fullmatch(cell) and not _DATE.fullmatch(cell))
+    return is_number(cell) or bool(_QUANTITY.fullmatch(cell))
 
 
 def _join_decimal_commas(path: Path, rows: list[Row]) -> list[Row]:
@@ -279,15 +291,17 @@ def _is_axis(rows: list[Row], numeric: list[int]) -> bool:
     """Recognise a header of numbers, such as the times 0, 1, 2, by its even steps."""
     if len(rows) < 2:
         return False
-    first, second = (
-        np.array([min(readings(cell).values()) for cell in cells if is_number(cell)])
-        for cells in (row.cells[:_SAMPLE_COLUMNS] for row in rows[:2])
-    )
+    first, second = (_rough(row.cells[:_SAMPLE_COLUMNS]) for row in rows[:2])
     if not _rises_evenly(first) or _rises_evenly(second):
         return False
     corner = numeric[0] == 0 and not is_number(rows[0].cells[0])
     counts = first[0] in (0, 1) and first[1] == first[0] + 1 and (second % 1).any()
     return bool(corner or counts or len(first) >= 8)
+
+
+def _rough(cells: list[str]) -> np.ndarray:
+    """Return the numbers among some cells, taking a doubtful mark for a decimal one."""
+    return np.array([min(readings(cell).values(), key=abs) for cell in cells if is_number(cell)])
 
 
 def _rises_evenly(values: np.ndarray) -> bool:
