@@ -1,0 +1,5 @@
+"""Joint alignment of time series with 1-D CPAB warps (Shapira Weber et al., 2019)."""
+
+from flowkit_examples.align.model import Aligner, load
+
+__all__ = ["Aligner", "load"]

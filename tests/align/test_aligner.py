@@ -1,0 +1,108 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from sklearn.neighbors import NearestCentroid
+
+from flowkit_examples.align import Aligner
+from flowkit_examples.align.beats import make_beats
+from flowkit_examples.align.evaluation import Alignment, align, score
+from flowkit_examples.align.series import Series
+
+
+def randomised(*arguments, **options):
+    model = Aligner(*arguments, **options)
+    torch.nn.init.normal_(model.localizer[-1].weight, std=0.2)
+    torch.nn.init.normal_(model.templates, std=0.1)
+    return model
+
+
+def test_a_new_model_is_the_identity():
+    series = torch.rand(3, 2, 20)
+    torch.testing.assert_close(Aligner(2, 20)(series)[0], series)
+
+
+@pytest.mark.parametrize("length", [30, 300])
+@pytest.mark.parametrize("fixed_ends", [False, True])
+def test_the_result_is_the_series_read_at_the_inverse_warp(fixed_ends, length):
+    series = torch.randn(3, 2, length, dtype=torch.float64)
+    aligned, t = randomised(2, 30, fixed_ends=fixed_ends).requires_grad_(False)(series)
+    grid = torch.linspace(-1, 1, length, dtype=torch.float64)
+    sources = t.inv(grid[:, None])[..., 0]
+    expected = [
+        [np.interp(s, grid, row) for row in x] for s, x in zip(sources, series, strict=True)
+    ]
+    np.testing.assert_allclose(aligned, expected, atol=1e-10)
+    assert (sources - grid).abs().max() > 0.01
+    assert (sources.diff() > 0).all()
+    assert torch.allclose(sources[:, [0, -1]], grid[[0, -1]]) == fixed_ends
+
+
+def test_warps_do_not_depend_on_units():
+    series, model = torch.randn(6, 2, 30), randomised(2, 30)
+    units = torch.tensor([[1e4], [1e-4]])
+    other = copy.deepcopy(model)
+    model.initialize(series)
+    other.initialize((series + 3) * units)
+    aligned = other((series + 3) * units)[0] / units - 3
+    torch.testing.assert_close(aligned, model(series)[0], atol=1e-3, rtol=0)
+
+
+def test_the_loss_at_the_identity_has_a_closed_form():
+    model = Aligner(1, 8, 2, jitter=0)
+    model.templates.data[1] = 0.6  # The templates are 0 and 3.
+    loss = model.loss(torch.ones(1, 1, 8), torch.tensor([1]))
+    assert loss.terms["misfit"].item() == pytest.approx(4)
+    assert loss.total.item() == pytest.approx(4 + 0.1 * np.log(1 + 4**3))
+
+
+@pytest.mark.parametrize("progress", [0.0, 1.0])
+def test_a_batch_costs_the_mean_of_its_series(progress):
+    model, series, classes = (
+        randomised(2, 30, 3, jitter=0),
+        torch.randn(4, 2, 30),
+        torch.arange(4) % 3,
+    )
+    halves = [model.loss(series[i::2], classes[i::2], progress=progress).total for i in range(2)]
+    torch.testing.assert_close(
+        model.loss(series, classes, progress=progress).total, sum(halves) / 2
+    )
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_constant_series_have_finite_gradients(bfloat16):
+    model, series = Aligner(1, 20, 2), torch.full((4, 1, 20), 3.0)
+    model.initialize(series)
+    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        loss = model.loss(series, torch.tensor([0, 1, 0, 1]), progress=0.0)
+    loss.total.backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_accuracy_agrees_with_scikit_learn():
+    model, train, test = randomised(1, 128, 3), make_beats(30, 0), make_beats(60, 1)
+    seen, new = align(model, train, 128), align(model, test, 128)
+    model.centroids.copy_(torch.from_numpy(seen.means()))
+    for stage, accuracy in score(model, train.classes, new)["accuracy"].items():
+        judge = NearestCentroid().fit(getattr(seen, stage)[:, 0], train.labels)
+        assert accuracy == pytest.approx(judge.score(getattr(new, stage)[:, 0], test.labels))
+
+
+def test_squeezing_peaks_away_lowers_the_variance_but_not_the_fit_error():
+    before = np.array([[[0, 1.0, 0, 0, 0]], [[0, 0, 0, 1.0, 0]]])
+    sources = np.array([[0, 0.5, 0.6, 0.75, 1], [0, 0.25, 0.4, 0.5, 1]])
+    squeezed = Alignment(Series(["a", "b"], list(before)), before, before * 0, sources)
+    assert score(Aligner(1, 5), [], squeezed) == {
+        "variance": {"before": 0.1, "after": 0},
+        "fit_error": {"before": 0.1, "after": 0.2},
+    }
+
+
+@pytest.mark.parametrize(
+    ("series", "message"),
+    [(torch.rand(2, 20, 1), "time comes last"), (torch.full((2, 1, 20), torch.nan), "gaps")],
+)
+def test_bad_series(series, message):
+    with pytest.raises(ValueError, match=message):
+        Aligner(1, 20)(series)
