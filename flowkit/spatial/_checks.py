@@ -1,11 +1,30 @@
-"""Checks of arguments, and the rules of precision, that every transform shares."""
+"""What every transform shares: checks of arguments, and rules for autocast and torch.compile."""
 
 import contextlib
+import functools
+import math
 import operator
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """``torch.compiler.disable``, without the seconds that it spends on importing the compiler."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if "torch._dynamo" in sys.modules:
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -50,6 +69,10 @@ def failing_rows(ok: Tensor) -> list[int]:
     if ok.is_meta or ok.all():
         return []
     return (~ok).reshape(len(ok), -1).any(1).nonzero()[:5, 0].tolist()
+
+
+def nonfinite_rows(values: Tensor) -> list[int]:
+    return [] if largest(values.detach().abs()) < math.inf else failing_rows(values.isfinite())
 
 
 def largest(values: Tensor) -> float:

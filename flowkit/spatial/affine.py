@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from flowkit.spatial._checks import check_sizes, failing_rows, no_autocast, working_dtype
+from flowkit.spatial._checks import (
+    check_sizes,
+    failing_rows,
+    no_autocast,
+    nonfinite_rows,
+    working_dtype,
+)
 from flowkit.spatial.base import Composition, Diffeomorphism, Family, Layout
 from flowkit.spatial.exponential import affine_exp
 
@@ -63,7 +69,7 @@ class Affine(Diffeomorphism):
 
     def _finite_rows(self, dtype: torch.dtype) -> Tensor:
         rows = self._rows(dtype)
-        if bad := failing_rows(rows.isfinite()):
+        if bad := nonfinite_rows(rows):
             raise ValueError(f"the matrix overflows {dtype} in rows {bad}; scale theta down")
         return rows
 
@@ -110,7 +116,7 @@ class ExponentialMap(Affine):
             return _apply(self._generator.to(points.dtype), points).to(dtype).contiguous()
 
     def _rows(self, dtype: torch.dtype) -> Tensor:
-        return affine_exp(pad(self._generator.to(dtype), (0, 0, 0, 1)))[:, :-1]
+        return affine_exp(self._generator.to(dtype))
 
     def _logdet(self, dtype: torch.dtype) -> Tensor:
         return self._generator.to(dtype).diagonal(dim1=1, dim2=2).sum(1)

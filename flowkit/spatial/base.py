@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from flowkit.spatial._checks import (
     broadcast_batch,
     check_floating,
-    failing_rows,
     no_autocast,
+    nonfinite_rows,
     result_dtype,
     working_dtype,
 )
@@ -158,7 +158,7 @@ class Family(nn.Module, ABC):
                 f"expected theta of shape (B, {self.num_params}), got {tuple(theta.shape)}; "
                 "give one row for each transform"
             )
-        if rows := failing_rows(theta.isfinite()):
+        if rows := nonfinite_rows(theta):
             raise ValueError(
                 f"expected a finite theta, got NaN or infinity in rows {rows}; "
                 "check the network or the data that gave it"

@@ -116,7 +116,8 @@ def _sample(values: Tensor, sources: Tensor, mode: str, padding: str) -> Tensor:
     if sources.shape[-1] == 3:
         return grid_sample(values, sources, **options)
     if sources.shape[-1] == 2:
-        return remap(values, *sources.unbind(-1), normalized_coordinates=True, **options)
+        x, y = sources.unbind(-1)
+        return remap(values, x, y, normalized_coordinates=True, **options)
     x = sources.mT
     row = remap(values[:, :, None], x, torch.zeros_like(x), normalized_coordinates=True, **options)
     return row[:, :, 0]

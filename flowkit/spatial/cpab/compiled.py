@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from flowkit.spatial._checks import largest, no_autocast
+from flowkit.spatial._checks import largest, no_autocast, uncompiled
 from flowkit.spatial.cpab import kernel, vectorised
 from flowkit.spatial.cpab.limits import KERNEL_STEPS, SLACK, too_strong
 from flowkit.spatial.cpab.mesh import Mesh
@@ -98,6 +99,7 @@ class Paths:
                     count,
                     self.slack,
                     *self._empty_fields(),
+                    np.empty(WAVE, kernel.NOTE),
                     np.empty((stop - start, 4)),
                     by_moved[start:stop],
                     by_logdet[start:stop],
@@ -151,6 +153,7 @@ class _Integrate(torch.autograd.Function):
         ctx.save_for_backward(velocities, points)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor, Tensor, None]:
         velocities, points = ctx.saved_tensors
         # A graph can outlive its backward pass, as the loss in a log does; the tapes must not.
@@ -168,6 +171,9 @@ class _Integrate(torch.autograd.Function):
 
 def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """Where the points are after unit time, and log|det J|."""
+    # The kernel's vectors exist only in compiled code.
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return vectorised.integrate(mesh, velocities, points)
     if largest(velocities.detach().abs()) * int(mesh.cells.max()) > MAX_SPEED:
         raise too_strong(KERNEL_STEPS)
     needs_grad = torch.is_grad_enabled() and (velocities.requires_grad or points.requires_grad)

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from flowkit.spatial._checks import check_sizes, largest, no_autocast, working_dtype
+from flowkit.spatial._checks import check_sizes, largest, no_autocast, uncompiled, working_dtype
 from flowkit.spatial.base import Diffeomorphism, Family, Layout
 from flowkit.spatial.cpab import vectorised
 from flowkit.spatial.cpab.mesh import Mesh, build_mesh
@@ -32,7 +32,17 @@ class CPABMap(Diffeomorphism):
     def inv(self) -> CPABMap:
         return CPABMap(-self._velocities, self._mesh, self._backend, self._layout)
 
-    @torch.compiler.disable
+    @property
+    def lipschitz(self) -> Tensor:
+        """L, the largest spectral norm of the field's matrix on any simplex, of shape ``(B,)``.
+
+        The map stretches or squeezes no distance by more than exp(L).
+        """
+        with no_autocast(self._layout.device):
+            matrices = vectorised.matrices(self._mesh, self._velocities)
+            return torch.linalg.matrix_norm(matrices, 2).amax(1).to(self._layout.dtype)
+
+    @uncompiled
     def velocity(self, points: Tensor) -> Tensor:
         """The field at points ``(N, ndim)`` or ``(B, N, ndim)``, of shape ``(B, N, ndim)``."""
         points, dtype = self._prepare(points)
@@ -41,7 +51,7 @@ class CPABMap(Diffeomorphism):
             velocities = self._velocities.to(points.dtype)
             return vectorised.velocity(self._mesh, velocities, points).to(dtype)
 
-    @torch.compiler.disable
+    @uncompiled
     def _move_with_logdet(self, points: Tensor) -> tuple[Tensor, Tensor]:
         _check_finite(points)
         integrate = vectorised.integrate
@@ -70,8 +80,8 @@ class CPAB(Family):
     A 1-D cell is an interval, a 2-D cell is four triangles about its centre, and a 3-D cell is six
     Kuhn tetrahedra. The field is affine on each, and ``theta.view(B, V, ndim)[:, i]`` is its value
     at ``vertices[i]``. Negating theta inverts the map. Paths are integrated exactly, from wall to
-    wall, and the transforms have ``velocity``. From Freifeld et al., "Highly-Expressive Spaces of
-    Well-Behaved Transformations: Keeping It Simple", ICCV 2015.
+    wall, and the transforms have ``velocity`` and ``lipschitz``. From Freifeld et al.,
+    "Highly-Expressive Spaces of Well-Behaved Transformations: Keeping It Simple", ICCV 2015.
 
     Args:
         cells: The number of cells along x, y and z: the reverse of an image's shape.
@@ -116,17 +126,17 @@ class CPAB(Family):
             )
         super().__init__(len(cells), mesh.vertices.size)
         self.cells, self.zero_boundary, self.backend = cells, zero_boundary, backend
-        # The mesh stays in float64, so that .float().double() loses nothing. This empty buffer
+        # The mesh stays in float64, so that .float().double() loses nothing. This buffer
         # only follows the module's dtype and device.
         self._mesh = mesh
-        self.register_buffer("_like", torch.empty(0), persistent=False)
+        self.register_buffer("_like", torch.zeros(()), persistent=False)
 
     @property
     def vertices(self) -> Tensor:
         """The free vertices, ``(V, ndim)``: corners before centres, x varying fastest."""
         return torch.tensor(self._mesh.vertices, dtype=self._like.dtype, device=self._like.device)
 
-    @torch.compiler.disable
+    @uncompiled
     def prior(self, length_scale: float, scale: float) -> FieldPrior:
         r"""A Gaussian over theta that favours smooth fields, to sample from or as a penalty.
 

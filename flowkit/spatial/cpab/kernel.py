@@ -49,8 +49,8 @@ PIECE = np.dtype(
     [
         ("start", "f8", 4),  # the weights
         ("duration", "f8"),
-        ("simplex", "i4"),
-        ("point", "i2"),  # counted from the first point on the tape
+        ("simplex", "u4"),
+        ("point", "u2"),  # counted from the first point on the tape
         ("wall", "i2"),  # the one that the path left by, or −1
     ]
 )
@@ -61,20 +61,30 @@ PATH = np.dtype(
         ("piece_left", "f8"),  # the time until the piece must end
         ("time_left", "f8"),
         ("logdet", "f8"),
-        ("simplex", "i4"),
-        ("piece", "i4"),
+        ("simplex", "u4"),
+        ("piece", "u4"),
+    ]
+)
+# What the backward pass works out about a piece.
+NOTE = np.dtype(
+    [
+        ("jet", "f8", (4, 4)),
+        ("remainder", "f8", 4),  # p, q and r
+        ("quotient", "f8", 4),  # the same sum over the quotients
+        ("pulled", "f8", (3, 4)),  # g, gA and gA², for the gradient g in the piece's end
     ]
 )
 TAPE_FULL, TOO_STRONG = -1, -2
 
 # Nothing here allocates, so numba's reference counts would only cost time.
-_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
-_INTERNAL = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
+_INTERNAL: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _inline = numba.njit(forceinline=True, **_INTERNAL, **_OPTIONS)
 _function = numba.njit(**_INTERNAL, **_OPTIONS)
 
 
 def _entry_point(function: Callable) -> Callable:
+    """Numba's cache notices changes to this file alone: clear it after editing an import."""
     try:
         return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
     except RuntimeError:  # Neither the package nor the user's cache folder can be written.
@@ -110,8 +120,9 @@ def _times(v: Vector, m: Array) -> Vector:
 
 
 @_inline
-def _mix(v: Vector, a: Vector, b: Vector, c: Vector) -> Vector:
-    return v[0] * a + v[1] * b + v[2] * c
+def _times3(v: Vector, m: Array) -> Vector:
+    """v[:3] @ m, for a matrix of three rows."""
+    return v[0] * load(m[0]) + v[1] * load(m[1]) + v[2] * load(m[2])
 
 
 @_inline
@@ -214,6 +225,26 @@ def _prepare(field: Record, velocities: Array, vertex_ids: Array, to_weights: Ar
 
 
 @_inline
+def _field(
+    mesh: Mesh, velocities: Array, fields: Array, stamps: Array, row: int, simplex: int
+) -> Record:
+    """A row's FIELD on a simplex, prepared when the first path comes to it."""
+    if stamps[simplex] != row:
+        stamps[simplex] = row
+        _prepare(fields[simplex], velocities, mesh.vertex_ids[simplex], mesh.to_weights[simplex])
+    return fields[simplex]
+
+
+@_inline
+def _differentiate(jet: Array, generator: Array) -> None:
+    w1 = _times(load(jet[0]), generator)
+    w2 = _times(w1, generator)
+    store(jet[1], w1)
+    store(jet[2], w2)
+    store(jet[3], _times(w2, generator))
+
+
+@_inline
 def _safe_step(jet: Array, radius: float, limit: float, slack: float) -> float:
     """A time, at most ``limit``, within which no weight falls below −slack."""
     zero = _all(0.0)
@@ -263,27 +294,23 @@ def _trace_wave(
         length += 1
 
     for _ in range(KERNEL_STEPS):
+        # One step of every path: the derivatives, the step's length, and the step itself.
         for i in range(active):
             path = paths[i]
-            simplex, field = path.simplex, fields[path.simplex]
-            if stamps[simplex] != row:
-                stamps[simplex] = row
-                _prepare(field, velocities, mesh.vertex_ids[simplex], mesh.to_weights[simplex])
+            field = _field(mesh, velocities, fields, stamps, row, path.simplex)
             path.piece_left = min(path.piece_left, 1.0 / field.radius)
-            w = load(path.jet[0])
-            for k in range(1, 4):
-                w = _times(w, field.generator)
-                store(path.jet[k], w)
+            _differentiate(path.jet, field.generator)
 
         for i in range(active):
             path = paths[i]
             path.step = _safe_step(path.jet, fields[path.simplex].radius, path.piece_left, slack)
 
         for i in range(active):
-            path, jet = paths[i], paths[i].jet
+            path = paths[i]
             pqr = _series(fields[path.simplex].remainders, path.step)
-            store(jet[0], load(jet[0]) + _mix(pqr, load(jet[1]), load(jet[2]), load(jet[3])))
+            store(path.jet[0], load(path.jet[0]) + _times3(pqr, path.jet[1:]))
 
+        # Then each path goes on with its piece, ends, or begins another piece.
         if length + active > len(tape):
             return TAPE_FULL
         for i in range(active - 1, -1, -1):
@@ -300,7 +327,9 @@ def _trace_wave(
             if not path.time_left > 0:
                 point = piece.point - offset
                 end = _read(moved[point], 0.0) + _position(w, mesh.to_point[simplex])
-                _write(moved[point], end)
+                # Rounding must not take a point over a fixed border: it could never come back.
+                bounds = _max(load(mesh.bounds), abs(_read(points[point], 0.0)))
+                _write(moved[point], _max(0.0 - bounds, _min(bounds, end)))
                 logdet[point] = path.logdet
                 active -= 1
                 paths[i] = paths[active]
@@ -363,7 +392,8 @@ def trace(
     Returns:
         The point that it stopped at and the number of pieces, or ``TOO_STRONG`` in its place.
     """
-    count, at, length = points.shape[1], start, 0
+    length: Any = np.int64(0)  # With a literal, numba would compile the wave twice.
+    count, at = points.shape[1], start
     while at < stop:
         row, first = divmod(at, count)
         last = first + min(len(paths), count - first, stop - at)
@@ -389,47 +419,57 @@ def trace(
 
 
 @_inline
-def _through_wall(
-    field: Record, piece: Record, slope: Vector, next_trace: float, slack: float
+def _through_logdet(
+    mesh: Mesh, fields: Array, piece: Record, note: Record, weight: float, slack: float, out: Array
 ) -> Vector:
-    """The gradient in position of log|det J| that comes from the time of a crossing."""
-    w1 = _times(load(piece.start), field.generator)
-    w2 = _times(w1, field.generator)
-    change = _mix(_series(field.remainders, piece.duration), w1, w2, _times(w2, field.generator))
-    speed = (w1 + _times(change, field.generator))[piece.wall]
-    jump = next_trace - field.cubic[0]
-    # Where a path grazes a wall the derivative does not exist, and this term is left out.
-    return slope * (jump / speed if speed < -slack * abs(jump) else 0.0)
+    """Add the gradient of a piece's share of log|det J| to ``out``, and return that in its end."""
+    simplex, field = piece.simplex, fields[piece.simplex]
+    for k in range(4):
+        total, slope = out[mesh.vertex_ids[simplex, k]], _slope(mesh.to_weights[simplex], k)
+        store(total, load(total) + weight * piece.duration * slope)
+    if piece.wall < 0:
+        return _all(0.0)
+    # The trace jumps at the wall, so the time of the crossing matters. Where a path grazes the
+    # wall that time has no derivative, and the term is left out.
+    change = _times3(load(note.remainder), note.jet[1:])
+    w1 = load(note.jet[1]) + _times(change, field.generator)
+    if not w1[piece.wall] < math.sqrt(slack) * _least(0.0 - abs(w1)):
+        return _all(0.0)
+    jump = fields[mesh.neighbours[simplex, piece.wall]].cubic[0] - field.cubic[0]
+    return weight * jump / w1[piece.wall] * _slope(mesh.to_weights[simplex], piece.wall)
 
 
 @_inline
-def _through_piece(
-    field: Record, piece: Record, g: Vector, vertex_ids: Array, out: Array
-) -> Vector:
-    """Take the gradient ``g`` in position from a piece's end to its start, adding to ``out``.
+def _to_start(field: Record, note: Record, g: Vector) -> Vector:
+    """Take a gradient in position from the end of a piece to its start."""
+    g1 = _times3(g, field.linear)
+    g2 = _times3(g1, field.linear)
+    store(note.pulled[0], g)
+    store(note.pulled[1], g1)
+    store(note.pulled[2], g2)
+    p, q, r = note.remainder[0], note.remainder[1], note.remainder[2]
+    g = g + p * g1 + q * g2 + r * _times3(g2, field.linear)
+    # A fixed point on the border can repel so hard that g overflows, and its weights of exactly
+    # zero would then give NaN where the gradient is zero.
+    return _max(_all(-1e200), _min(_all(1e200), g))
+
+
+@_inline
+def _to_vertices(field: Record, note: Record, vertex_ids: Array, out: Array) -> None:
+    """Add the gradient of a piece's end in the velocities at the vertices to ``out``.
 
     The piece moves a point by f(A)v, and f = R + Qχ as polynomials. Since χ(A) = 0, the derivative
     of f(A) in A is that of the quadratic R, plus Q(A) times that of the cubic χ.
     """
-    ax, ay, az = load(field.linear[0]), load(field.linear[1]), load(field.linear[2])
-    c0, c1 = field.cubic[0], field.cubic[1]
-    pqr = _series(field.remainders, piece.duration)
-    g1 = _mix(g, ax, ay, az)
-    g2 = _mix(g1, ax, ay, az)
-    by_w0 = _mix(pqr, g, g1, g2)
-    by_w3 = _mix(_series(field.quotients, piece.duration), g, g1, g2)
-    by_w2 = _mix(by_w3, ax, ay, az) - c0 * by_w3 + pqr[2] * g
-    by_w1 = _mix(by_w2, ax, ay, az) + c1 * by_w3 + pqr[1] * g
-    w0 = load(piece.start)
-    w1 = _times(w0, field.generator)
-    w2 = _times(w1, field.generator)
-    w3 = _times(w2, field.generator)
+    g, jet = load(note.pulled[0]), note.jet
+    by0 = _times3(load(note.remainder), note.pulled)
+    by3 = _times3(load(note.quotient), note.pulled)
+    by2 = note.remainder[2] * g - field.cubic[0] * by3 + _times3(by3, field.linear)
+    by1 = note.remainder[1] * g + field.cubic[1] * by3 + _times3(by2, field.linear)
     for k in range(4):
         total = out[vertex_ids[k]]
-        store(total, load(total) + w0[k] * by_w0 + w1[k] * by_w1 + w2[k] * by_w2 + w3[k] * by_w3)
-    # A fixed point on the border can repel so hard that g overflows, and its weights of exactly
-    # zero would then give NaN where the gradient is zero.
-    return _max(_all(-1e200), _min(_all(1e200), g + _mix(by_w0, ax, ay, az)))
+        share = jet[0, k] * by0 + jet[3, k] * by3 + jet[2, k] * by2 + jet[1, k] * by1
+        store(total, load(total) + share)
 
 
 @_entry_point
@@ -442,6 +482,7 @@ def backpropagate(
     slack: float,
     fields: Array,
     stamps: Array,
+    notes: Array,
     running: Array,
     grad_moved: Array,
     grad_logdet: Array,
@@ -459,6 +500,7 @@ def backpropagate(
         slack: As in ``trace``.
         fields: As in ``trace``.
         stamps: All −1.
+        notes: Room for a NOTE for each piece of a wave.
         running: ``(points, 4)``, room for the gradient in each path's position.
         grad_moved: ``(points, ndim)``, for the points on the tape.
         grad_logdet: ``(points,)``.
@@ -467,26 +509,34 @@ def backpropagate(
     """
     for i in range(len(running)):
         store(running[i], _read(grad_moved[i], 0.0))
-    row = len(velocities) - 1
-    for index in range(len(tape) - 1, -1, -1):
-        piece = tape[index]
-        if first + piece.point < row * count:
-            row -= 1
-        simplex, field, out = piece.simplex, fields[piece.simplex], grad_velocities[row]
-        vertex_ids, to_weights = mesh.vertex_ids[simplex], mesh.to_weights[simplex]
-        if stamps[simplex] != row:
-            stamps[simplex] = row
-            _prepare(field, velocities[row], vertex_ids, to_weights)
-        g, by_logdet = load(running[piece.point]), np.float64(grad_logdet[piece.point])
-        if by_logdet != 0:
-            for k in range(4):
-                total = out[vertex_ids[k]]
-                store(total, load(total) + by_logdet * piece.duration * _slope(to_weights, k))
-            if piece.wall >= 0:
-                # The path's next piece came first on this walk, so its field is ready.
-                next_trace = fields[mesh.neighbours[simplex, piece.wall]].cubic[0]
-                slope = _slope(to_weights, piece.wall)
-                g = g + by_logdet * _through_wall(field, piece, slope, next_trace, slack)
-        store(running[piece.point], _through_piece(field, piece, g, vertex_ids, out))
+    # The tape is read in waves too, each within one row.
+    stop = len(tape)
+    while stop > 0:
+        row, start = (first + tape[stop - 1].point) // count, max(stop - len(notes), 0)
+        while first + tape[start].point < row * count:
+            start += 1
+        wave, out, stop = tape[start:stop], grad_velocities[row], start
+
+        for i in range(len(wave)):
+            piece, note = wave[i], notes[i]
+            field = _field(mesh, velocities[row], fields, stamps, row, piece.simplex)
+            store(note.jet[0], load(piece.start))
+            _differentiate(note.jet, field.generator)
+
+        for i in range(len(wave)):
+            piece, note = wave[i], notes[i]
+            store(note.remainder, _series(fields[piece.simplex].remainders, piece.duration))
+            store(note.quotient, _series(fields[piece.simplex].quotients, piece.duration))
+
+        for i in range(len(wave) - 1, -1, -1):
+            piece, note = wave[i], notes[i]
+            g, weight = load(running[piece.point]), np.float64(grad_logdet[piece.point])
+            if weight != 0:
+                g = g + _through_logdet(mesh, fields, piece, note, weight, slack, out)
+            store(running[piece.point], _to_start(fields[piece.simplex], note, g))
+
+        for i in range(len(wave)):
+            simplex = wave[i].simplex
+            _to_vertices(fields[simplex], notes[i], mesh.vertex_ids[simplex], out)
     for i in range(len(running)):
         _write(grad_points[i], load(running[i]))

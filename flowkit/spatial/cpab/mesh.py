@@ -24,6 +24,7 @@ class Mesh(NamedTuple):
 
     Attributes:
         cells: ``(ndim,)``, the number of cells along each axis.
+        bounds: ``(4,)``, how far a path can go along each axis: 1 or infinity.
         vertices: ``(V, ndim)``, the free vertices.
         lookup: ``(boxes, codes)``, the simplex at a place. Boxes are the cells with one more layer
             around them, x varying fastest. With u the position inside the box, the code is 0 in
@@ -37,6 +38,7 @@ class Mesh(NamedTuple):
     """
 
     cells: Any
+    bounds: Any
     vertices: Any
     lookup: Any
     vertex_ids: Any
@@ -74,8 +76,9 @@ def build_mesh(cells: tuple[int, ...], zero_boundary: bool) -> Mesh:
     corners[:, :, :ndim] /= half
     vertex_ids = np.pad(ids[simplices], ((0, 0), (0, 3 - ndim)), constant_values=free.sum())
     vertices = (places[free] - half) / half
+    bounds = np.full(4, 1.0 if zero_boundary else np.inf)
     return Mesh(
-        counts, vertices, lookup, vertex_ids, to_weights, corners, neighbours, hop_ids, hops
+        counts, bounds, vertices, lookup, vertex_ids, to_weights, corners, neighbours, hop_ids, hops
     )
 
 

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import types
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import lower_builtin, models, register_model, type_callable
@@ -40,7 +40,7 @@ def _define(function: Callable, result: Any, *kinds: type) -> Callable:
         return result if fits else None
 
     # Numba reads the number of arguments from the typer's signature.
-    typers = {
+    typers: dict[int, Callable] = {
         1: lambda a: result_type(a),
         2: lambda a, b: result_type(a, b),
         4: lambda a, b, c, d: result_type(a, b, c, d),

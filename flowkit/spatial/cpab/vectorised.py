@@ -25,6 +25,11 @@ def velocity(mesh: Mesh, velocities: Tensor, points: Tensor) -> Tensor:
     return (weights[..., None] * at_vertices).sum(2)
 
 
+def matrices(mesh: Mesh, velocities: Tensor) -> Tensor:
+    """The transpose of the field's A on each simplex, ``(B, S, ndim, ndim)``."""
+    return _matrices(_tensors(mesh, velocities), velocities)
+
+
 def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """Where points ``(1 or B, N, ndim)`` are after unit time, and log|det J|."""
     mesh, slack = _tensors(mesh, points), SLACK[points.dtype]
@@ -58,13 +63,17 @@ def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, T
     finished.append([path, simplex, w, logdet])
     path, simplex, w, logdet = (torch.cat(parts, -1) for parts in zip(*finished, strict=True))
     order = path.argsort().view(batch, count)
-    return residual + _position(mesh, simplex[order], w.T[order]), logdet[order]
+    moved = residual + _position(mesh, simplex[order], w.T[order])
+    # Rounding must not take a point over a fixed border: it could never come back.
+    bounds = mesh.bounds.maximum(points.detach().abs())
+    return moved + (moved.clamp(-bounds, bounds) - moved).detach(), logdet[order]
 
 
 def _tensors(mesh: Mesh, points: Tensor) -> Mesh:
     """The tables without their padding, on the device of the points."""
     ndim = points.shape[-1]
     trimmed = mesh._replace(
+        bounds=mesh.bounds[:ndim],
         vertex_ids=mesh.vertex_ids[:, : ndim + 1],
         to_weights=mesh.to_weights[:, [*range(ndim), 3], : ndim + 1],
         to_point=mesh.to_point[:, : ndim + 1, :ndim],
@@ -100,12 +109,24 @@ def _position(mesh: Mesh, simplex: Tensor, w: Tensor) -> Tensor:
     return to_point[..., 0, :] + (w[..., 1:, None] * to_point[..., 1:, :]).sum(-2)
 
 
+def _at_vertices(mesh: Mesh, velocities: Tensor) -> Tensor:
+    return pad(velocities, (0, 0, 0, 1))[:, mesh.vertex_ids]
+
+
+def _matrices(mesh: Mesh, velocities: Tensor) -> Tensor:
+    return _matmul(mesh.to_weights[:, :-1], _at_vertices(mesh, velocities))
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """``a @ b`` at full precision, even on a GPU that is set to multiply in TF32."""
+    return (a[..., None] * b[..., None, :, :]).sum(-2)
+
+
 def _fields(mesh: Mesh, velocities: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The generator, trace and radius of each row's field on each simplex, as in ``kernel``."""
-    at_vertices, slopes = pad(velocities, (0, 0, 0, 1))[:, mesh.vertex_ids], mesh.to_weights[:, :-1]
-    # No matmul: a GPU may be set to run it at reduced precision.
-    generators = (at_vertices[..., None] * slopes[:, None]).sum(3).flatten(0, 1).permute(1, 2, 0)
-    linear = (slopes[..., None] * at_vertices.detach()[:, :, None]).sum(3).flatten(0, 1)
+    generators = _matmul(_at_vertices(mesh, velocities), mesh.to_weights[:, :-1])
+    generators = generators.flatten(0, 1).permute(1, 2, 0).contiguous()
+    linear = _matrices(mesh, velocities.detach()).flatten(0, 1)
     missing = 3 - velocities.shape[2]
     x, y, z = pad(linear, (0, missing, 0, missing)).unbind(1)
     minors = [torch.linalg.cross(a, b) for a, b in ((y, z), (z, x), (x, y))]
@@ -113,7 +134,7 @@ def _fields(mesh: Mesh, velocities: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     c1 = (minors[0][:, 0] + minors[1][:, 1] + minors[2][:, 2]).abs()
     c2 = (x * minors[0]).sum(1).abs()
     radii = c0 / 2 + (c0 * c0 / 4 + c1).sqrt() + c2 ** (1 / 3)
-    return generators.contiguous(), generators.diagonal().sum(1), radii
+    return generators, generators.diagonal().sum(1), radii
 
 
 def _times(w: Tensor, matrices: Tensor) -> Tensor:
@@ -139,7 +160,7 @@ def _step(
     wall = w.detach().min(0, keepdim=True).indices
     depth, speed, bend = (x.gather(0, wall)[0] for x in (w, w1, w2))
     # Where a path grazes a wall those derivatives do not exist, and they are left out.
-    head_on = crossed & (-speed > torch.finfo(w.dtype).eps ** 0.5 * w1.detach().abs().amax(0))
+    head_on = crossed & (-speed > slack**0.5 * w1.detach().abs().amax(0))
     speed = torch.where(head_on, speed, 1)
     delay = torch.where(head_on, depth.detach() - depth, 0) / speed
     delay = torch.where(last, time_left - time_left.detach(), delay - bend / speed * delay**2 / 2)

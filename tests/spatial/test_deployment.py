@@ -1,0 +1,129 @@
+"""The kernel among threads, worker processes, the compiler and unwritable installs."""
+
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import flowkit
+from flowkit.spatial import CPAB, AffineExpm, SpatialTransformer
+from flowkit.spatial.cpab import kernel
+
+PACKAGE = Path(flowkit.__file__).parent
+SCRIPT = """
+import sys, torch
+from flowkit.spatial import CPAB
+t = CPAB((2,))(torch.ones(1, 1))
+assert not {"numba", "matplotlib", "torch._dynamo"} & set(sys.modules)
+moved = t(torch.tensor([[0.5]])).item()
+from flowkit.spatial.cpab import kernel
+print(f"{moved:.5f}", sum(kernel.trace.stats.cache_hits.values()), kernel.trace.stats.cache_path)
+"""
+
+
+def run_script(folder, **environment):
+    inherited = {k: v for k, v in os.environ.items() if not (environment and k.startswith("NUMBA"))}
+    command = [sys.executable, "-c", SCRIPT]
+    output = subprocess.check_output(command, cwd=folder, env=inherited | environment, text=True)
+    return output.split()
+
+
+def moved_and_gradient(theta):
+    theta, axis = theta.clone().requires_grad_(), torch.linspace(-1, 1, 101)
+    moved = CPAB()(theta)(torch.cartesian_prod(axis, axis))
+    return moved.detach(), torch.autograd.grad(moved.square().sum(), theta)[0]
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_threads_follow_torch_and_change_no_bit(monkeypatch, request):
+    theta, trace = 0.1 * torch.randn(2, 50), kernel.trace
+
+    def run_with(threads):
+        seen, meeting = set(), threading.Barrier(threads, timeout=60)
+
+        def watched(*arguments):
+            if threading.get_ident() not in seen:
+                seen.add(threading.get_ident())
+                meeting.wait()
+            return trace(*arguments)
+
+        monkeypatch.setattr(kernel, "trace", watched)
+        result = moved_and_gradient(theta)
+        assert len(seen) == threads
+        return result
+
+    expected = run_with(1)
+    request.getfixturevalue("two_threads")
+    assert_close(run_with(2), expected, atol=0, rtol=0)
+
+
+def test_several_threads_may_call_at_once():
+    thetas = 0.1 * torch.randn(4, 1, 50)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(moved_and_gradient, thetas))
+    assert_close(together, [moved_and_gradient(theta) for theta in thetas], atol=0, rtol=0)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_workers_forked_after_a_threaded_call(two_threads):
+    thetas = 0.1 * torch.randn(2, 2, 50)
+    expected = [moved_and_gradient(theta) for theta in thetas]
+    loader = DataLoader(
+        thetas,
+        batch_size=None,
+        collate_fn=moved_and_gradient,
+        num_workers=1,
+        multiprocessing_context="fork",
+        timeout=120,
+    )
+    assert_close(list(loader), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", [CPAB((2, 2)), AffineExpm()], ids=repr)
+def test_inside_a_compiled_model(family):
+    torch.compiler.reset()
+    linear = nn.Linear(30, family.num_params)
+    layer = SpatialTransformer(family, nn.Sequential(nn.Flatten(), linear))
+    images, results = torch.rand(2, 1, 5, 6), []
+    for model in layer, torch.compile(layer, backend="aot_eager"):
+        warped = model(images)[0]
+        results.append([warped, *torch.autograd.grad(warped.square().sum(), linear.weight)])
+    assert_close(*results)
+
+
+def test_with_numba_switched_off(monkeypatch):
+    monkeypatch.setattr("numba.config.DISABLE_JIT", True)
+    monkeypatch.setattr(kernel, "trace", kernel.trace.py_func)
+    moved = CPAB((2,))(torch.ones(1, 1))(torch.tensor([[0.5]]))
+    assert moved.item() == pytest.approx(0.816060)
+
+
+def test_a_second_process_loads_the_compiled_kernel():
+    CPAB((2,))(torch.ones(1, 1))(torch.zeros(1, 1))
+    assert run_script(PACKAGE.parent)[:2] == ["0.81606", "1"]
+
+
+def test_with_nowhere_to_write(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "flowkit", ignore=shutil.ignore_patterns("__pycache__"))
+    # A file where a folder must go stops every user, and permissions would not stop root.
+    blocked = tmp_path / "flowkit/spatial/cpab/__pycache__"
+    blocked.touch()
+    output = run_script(tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked))
+    assert output == ["0.81606", "0", "None"]
