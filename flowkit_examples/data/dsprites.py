@@ -38,6 +38,7 @@ class DSprites:
     """
 
     def __init__(self, path: Path | None = None) -> None:
+        self._bits: np.ndarray | None
         self._bits, classes = (None, None) if path is None else _read(path)
         if classes is None:
             classes = np.stack(np.unravel_index(np.arange(COUNT), tuple(FACTORS.values())), 1)

@@ -14,7 +14,7 @@ from flowkit_examples.training.options import from_stored
 from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.baselines import DIPVAE, VAE, BetaTCVAE, BetaVAE
 from flowkit_examples.vitae.model import ConditionalVITAE, UnconditionalVITAE
-from flowkit_examples.vitae.networks import Convolutional, Dense
+from flowkit_examples.vitae.networks import Convolutional, Dense, Networks
 
 APPLICATION = "vitae"
 
@@ -24,7 +24,7 @@ NetworkName = Literal["mlp", "conv"]
 
 VITAES = {"c-vitae": ConditionalVITAE, "u-vitae": UnconditionalVITAE}
 BASELINES = {"vae": VAE, "beta-vae": BetaVAE, "beta-tcvae": BetaTCVAE, "dip-vae": DIPVAE}
-NETWORKS = {"mlp": Dense, "conv": Convolutional}
+NETWORKS: dict[str, type[Networks]] = {"mlp": Dense, "conv": Convolutional}
 AFFINE = {
     "expm": spatial.AffineExpm,
     "decomposed": spatial.AffineDecomposed,

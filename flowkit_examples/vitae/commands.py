@@ -1,5 +1,6 @@
 """The subcommands that use a finished run."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,6 +83,11 @@ class _OnImages(_OnRun):
             layout=self.layout or before.layout,
             skip_damaged=self.skip_damaged or before.skip_damaged,
         )
+        if before is trained and scale == 1:
+            # Asking as training did finds the images in the cache, already decoded.
+            asked = dataclasses.replace(reading, size=trained.size, channels=trained.channels)
+            if (data := open_images(source, asked, labels)).shape == model.shape:
+                return data
         return open_images(source, reading, labels)
 
     def spare_inputs(self, source: str, data: ImageSet, outputs: list[Path]) -> None:

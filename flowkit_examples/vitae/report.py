@@ -36,14 +36,19 @@ def tables(scores: dict[str, Any]) -> list[Table]:
         f"On {scores['test_images']:,} {images}. Higher is better. log p(x) is an "
         "importance-weighted bound."
     )
+    if "dscore" in scores:
+        caption += " The Dscore measures disentanglement, from 0 to 1."
     if "factors" not in scores:
         return [("Scores", caption, rows)]
     columns = ("appearance", "perspective", "chance")
-    factors: list[list[object]] = [["factor", *columns]]
+    factors: list[list[object]] = [["factor", "z_A", "z_P", "chance"]]
     for name, factor in scores["factors"].items():
         measure = "R²" if factor["measure"] == "r2" else "accuracy"
         factors.append([f"{name} ({measure})", *(f"{factor[key]:.3f}" for key in columns)])
-    known = "Each factor, predicted from the five nearest neighbours in one code or the other."
+    known = (
+        "Each factor, predicted by the five nearest neighbours in the appearance code z_A and in "
+        "the perspective code z_P. A baseline's z_A is its best dimensions for the Dscore."
+    )
     return [("Scores", caption, rows), ("What each code knows", known, factors)]
 
 
@@ -68,7 +73,9 @@ def write_report(
         report.table(*table)
     rows = data.test[:SHOWN]
     images = torch.cat(list(data.batches(rows))).to(next(model.parameters()).device)
-    names = "" if data.names is None else ": " + ", ".join(data.names[row] for row in rows.tolist())
+    names = ""
+    if data.names is not None:
+        names = f" From the left: {', '.join(data.names[row] for row in rows.tolist())}."
     for name, (heading, caption, sheet) in _sheets(model, images, names).items():
         save_image(folder / name, sheet)
         report.picture(heading, caption, folder / name)
@@ -85,7 +92,7 @@ def _sheets(model: Autoencoder, images: Tensor, names: str) -> dict[str, tuple[s
     sheets = {
         "reconstructions.png": (
             "Reconstructions",
-            f"Test images above what their codes decode to{names}.",
+            f"Test images above what their codes decode to.{names}",
             views.above(images, model.decode(*model.encode(images))),
         )
     }

@@ -56,13 +56,13 @@ class Options(Reading, TrainOptions):
     cells: tuple[int, int] = (2, 4)
     """The cells of cpab, across and down."""
     networks: NetworkName | None = None
-    """None: mlp up to 4,096 values an image, else conv."""
+    """None: mlp up to 4096 values an image, else conv."""
     appearance: int = 2
     """The dimensions of the appearance code."""
     perspective: int = 4
     """The dimensions of the perspective code."""
     steps: int | None = None
-    """None: 10,000 for mnist, 4,000 for dsprites, else 3,000."""
+    """None: 10000 for mnist, 4000 for dsprites, else 3000."""
     batch_size: int | None = None
     """Over all processes. None: 128 for mnist, 64 for dsprites and bodies, else 32."""
     learning_rate: float = 1e-3

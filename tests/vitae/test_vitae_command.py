@@ -182,7 +182,7 @@ def test_evaluating_other_images_leaves_the_run_alone(run, array, capsys):
 def test_cpab_trains_on_faces_of_celebas_size_and_draws_its_traversals(tmp_path, monkeypatch):
     monkeypatch.setattr("flowkit_examples.vitae.evaluation.IMPORTANCE_SAMPLES", 2)
     for index, image in enumerate(blobs(2)[0]):
-        Image.fromarray(image).resize((178, 218)).save(tmp_path / f"{index}.jpg")
+        Image.fromarray(image).resize((178, 218)).save(tmp_path / f"<b>=1+{index}.jpg")
     flags = ("--transform", "cpab", "--steps", 2, "--batch-size", 2)
     command("train", "--data", tmp_path, *flags, "--out", tmp_path / "run")
     assert pixels(tmp_path / "run" / "traversals-perspective.png").shape == (
@@ -190,7 +190,8 @@ def test_cpab_trains_on_faces_of_celebas_size_and_draws_its_traversals(tmp_path,
         4 * 219 - 1,
         7 * 179 - 1,
     )
-    assert "too few to hold any out" in (tmp_path / "run" / "report.html").read_text()
+    page = (tmp_path / "run" / "report.html").read_text("utf-8")
+    assert "too few to hold any out" in page and "&lt;b&gt;=1+1.jpg" in page
 
 
 def test_a_baseline_on_idx_files_has_scores_but_nothing_to_undo(idx_folder, tmp_path, capsys):
@@ -227,6 +228,12 @@ def test_reading_flags_reach_the_reader_and_later_commands(tmp_path, capsys, no_
     command("canonicalize", tmp_path / "run", "--out", tmp_path / "out.npz")
     images = np.load(tmp_path / "out.npz")["images"]
     assert images.shape == (6, 6, 12, 1) and images.any() and not images[:, :, :2].any()
+
+
+def test_a_runs_own_images_are_not_decoded_again(run, tmp_path, monkeypatch):
+    monkeypatch.delattr("flowkit_examples.data.pictures.decode_image")
+    command("encode", run, "--out", tmp_path / "codes.npz")
+    assert len(np.load(tmp_path / "codes.npz")["names"]) == 80
 
 
 def test_large_photographs_are_scaled_down_unasked(tmp_path, no_report):
