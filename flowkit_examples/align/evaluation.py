@@ -52,6 +52,10 @@ def align(model: Aligner, series: Series, length: int) -> Alignment:
     return Alignment(series, before, torch.cat(after).numpy(), torch.cat(sources).numpy())
 
 
+def set_centroids(model: Aligner, series: Series) -> None:
+    model.centroids.copy_(torch.from_numpy(align(model, series, model.length).means()))
+
+
 def score(model: Aligner, classes: Sequence[str], alignment: Alignment) -> Scores:
     """Score a set at the model's length. ``classes`` are the names that the model trained on."""
     series, scale = alignment.series, model.scale.numpy()

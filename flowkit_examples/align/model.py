@@ -46,6 +46,8 @@ class Aligner(nn.Module):
         stiffness: The weight of the warp's roughness.
         separation: The weight of the classes' confusion.
         jitter: The strength of the random warps that vary the series in training.
+        passes: How often ``forward`` runs the network, each time on the last result. The warps
+            compose, so the series is resampled once. Training uses one pass.
 
     Attributes:
         centroids: Each class's mean in training before and after alignment, ``(2, classes, C, L)``.
@@ -71,11 +73,12 @@ class Aligner(nn.Module):
         stiffness: float = 0.1,
         separation: float = 0.1,
         jitter: float = 0.15,
+        passes: int = 1,
     ) -> None:
         super().__init__()
         self.channels, self.length, self.cells = channels, length, cells
         self.fixed_ends, self.stiffness = fixed_ends, stiffness
-        self.separation, self.jitter = separation, jitter
+        self.separation, self.jitter, self.passes = separation, jitter, passes
         self.family = CPAB((cells,), zero_boundary=fixed_ends)
         self.localizer = _localizer(channels, cells + 1)
         self.templates = nn.Parameter(torch.zeros(classes, channels, length))
@@ -106,7 +109,10 @@ class Aligner(nn.Module):
             )
         if not series.is_floating_point() or not series.isfinite().all():
             raise ValueError("expected finite floats; call .float(), and fill in any gaps")
-        t = self._warps(self._motion(self.standardize(series)))
+        x = self.standardize(series)
+        t = self._warps(self._motion(x))
+        for _ in range(self.passes - 1):
+            t = self._warps(self._motion(warp(x, t))) @ t
         return warp(series, t), t
 
     def loss(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flowkit_examples.align.evaluation import align
+from flowkit_examples.align.evaluation import set_centroids
 from flowkit_examples.align.model import Aligner
 from flowkit_examples.align.series import Series
 from flowkit_examples.align.sources import BUILT_IN, Source
@@ -19,7 +19,7 @@ from flowkit_examples.training.run import Run
 # A warp has few cells, so a longer series says no more about it.
 MAX_TRAINING_LENGTH = 1024
 MAX_TEMPLATE_VALUES = 10_000_000
-_LIMITS = {"cells": 256, "batch_size": 4096, "jitter": 2}
+_LIMITS = {"cells": 256, "batch_size": 4096, "jitter": 2, "passes": 8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,8 @@ class Options(Source, TrainOptions):
     """The reward for keeping classes apart. With 0, warps only fit each class."""
     jitter: float = 0.15
     """The strength of the random warps that vary the series in training."""
+    passes: int = 1
+    """How often the trained network warps a series. A second pass can line up sharp peaks."""
     steps: int = 400
     """Raise it for more than a few hundred series."""
     batch_size: int = 16
@@ -49,7 +51,7 @@ class Options(Source, TrainOptions):
     """Adam's peak rate."""
 
     def check(self) -> None:
-        require_positive(self, "steps", "batch_size", "learning_rate")
+        require_positive(self, "passes", "steps", "batch_size", "learning_rate")
         require_positive(self, "stiffness", "separation", "jitter", or_zero=True)
         if self.cells < 2:
             raise InputError(f"expected --cells to be at least 2, got {self.cells}")
@@ -70,7 +72,7 @@ def train(run: Run[Options], series: Series) -> Aligner:
         "length": length,
         "classes": max(len(series.classes), 1),
     }
-    for name in ("cells", "fixed_ends", "stiffness", "separation", "jitter"):
+    for name in ("cells", "fixed_ends", "stiffness", "separation", "jitter", "passes"):
         config[name] = getattr(options, name)
     checksum = zlib.crc32(values.numpy().data, zlib.crc32(classes.numpy().data))
     facts = {"series": len(series), "classes": series.classes, "checksum": checksum}
@@ -82,7 +84,7 @@ def train(run: Run[Options], series: Series) -> Aligner:
         "model", options.steps, options.batch_size, options.learning_rate, max_gradient_norm=1.0
     )
     fit(model, lambda rows, _: (values[rows], classes[rows]), len(series), stage, run)
-    model.cpu().centroids.copy_(torch.from_numpy(align(model, series, length).means()))
+    set_centroids(model.cpu(), series)
     if run.is_writer:
         run.save_weights(model)
     return model

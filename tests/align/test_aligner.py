@@ -7,7 +7,7 @@ from sklearn.neighbors import NearestCentroid
 
 from flowkit_examples.align import Aligner
 from flowkit_examples.align.beats import make_beats
-from flowkit_examples.align.evaluation import Alignment, align, score
+from flowkit_examples.align.evaluation import Alignment, align, score, set_centroids
 from flowkit_examples.align.series import Series
 
 
@@ -37,6 +37,15 @@ def test_the_result_is_the_series_read_at_the_inverse_warp(fixed_ends, length):
     assert (sources - grid).abs().max() > 0.01
     assert (sources.diff() > 0).all()
     assert torch.allclose(sources[:, [0, -1]], grid[[0, -1]]) == fixed_ends
+
+
+def test_a_second_pass_warps_the_first_result():
+    series, model = torch.randn(3, 1, 30), randomised(1, 30)
+    points = torch.linspace(-1, 1, 7)[:, None]
+    aligned, first = model(series)
+    _, second = model(aligned)
+    model.passes = 2
+    torch.testing.assert_close(model(series)[1](points), second(first(points)))
 
 
 def test_warps_do_not_depend_on_units():
@@ -83,7 +92,7 @@ def test_constant_series_have_finite_gradients(bfloat16):
 def test_accuracy_agrees_with_scikit_learn():
     model, train, test = randomised(1, 128, 3), make_beats(30, 0), make_beats(60, 1)
     seen, new = align(model, train, 128), align(model, test, 128)
-    model.centroids.copy_(torch.from_numpy(seen.means()))
+    set_centroids(model, train)
     for stage, accuracy in score(model, train.classes, new)["accuracy"].items():
         judge = NearestCentroid().fit(getattr(seen, stage)[:, 0], train.labels)
         assert accuracy == pytest.approx(judge.score(getattr(new, stage)[:, 0], test.labels))
