@@ -17,12 +17,15 @@ T = TypeVar("T")
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     """``torch.compiler.disable``, without the seconds that it spends on importing the compiler."""
+    disabled: list[Callable[P, T]] = []
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        if "torch._dynamo" in sys.modules:
-            return torch.compiler.disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
 
     return wrapper
 
@@ -64,6 +67,7 @@ def broadcast_batch(size: int, other: int, name: str) -> int:
     return other if size == 1 else size
 
 
+@uncompiled
 def failing_rows(ok: Tensor) -> list[int]:
     """The first few rows in which a ``(B, ...)`` mask is not true throughout."""
     if ok.is_meta or ok.all():
@@ -71,6 +75,7 @@ def failing_rows(ok: Tensor) -> list[int]:
     return (~ok).reshape(len(ok), -1).any(1).nonzero()[:5, 0].tolist()
 
 
+@uncompiled
 def nonfinite_rows(values: Tensor) -> list[int]:
     return [] if largest(values.detach().abs()) < math.inf else failing_rows(values.isfinite())
 

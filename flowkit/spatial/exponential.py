@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from flowkit.spatial._checks import largest
+from flowkit.spatial._checks import largest, uncompiled
 
 # The Taylor series in groups of four terms. At a norm of 1, what is left out is below rounding.
 _GROUPS = {
@@ -19,6 +19,7 @@ _GROUPS = {
 }
 
 
+@uncompiled
 def affine_exp(generator: Tensor) -> Tensor:
     """The top rows of exp [[G, g], [0, 0]], for ``generator`` = [G | g] of shape ``(B, n, n + 1)``.
 

@@ -157,13 +157,19 @@ def test_blocks_and_tapes_do_not_change_the_result(monkeypatch, limits):
     assert_close(results(family, theta, points), expected, atol=1e-11, rtol=1e-11)
 
 
-def test_the_kernel_serves_repeated_backward_passes_and_torch_func():
+@pytest.mark.filterwarnings("ignore:.torch.jit.script")  # Forward mode itself calls it.
+def test_jacobians_by_repeated_backward_passes_and_by_torch_func():
     family, theta, points = CPAB((2, 2)), 0.3 * torch.randn(1, 10), torch.rand(2, 3).T
 
     def move(theta):
         return family(theta)(points)
 
-    assert_close(torch.func.jacrev(move)(theta), torch.autograd.functional.jacobian(move, theta))
+    expected = torch.autograd.functional.jacobian(move, theta)
+    assert_close(torch.func.jacrev(move)(theta), expected)
+    with pytest.raises(NotImplementedError, match='backend="torch"'):
+        torch.func.jacfwd(move)(theta)
+    family = CPAB((2, 2), backend="torch")
+    assert_close(torch.func.jacfwd(move)(theta), expected)
 
 
 def test_memory_grows_with_the_cells():

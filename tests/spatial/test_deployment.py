@@ -74,6 +74,13 @@ def test_threads_follow_torch_and_change_no_bit(monkeypatch, request):
     assert_close(run_with(2), expected, atol=0, rtol=0)
 
 
+def test_an_error_in_one_block_reaches_the_caller(two_threads):
+    theta = torch.zeros(4, 50)
+    theta[2] = 1e7 * torch.randn(50)
+    with pytest.raises(ValueError, match="too strong"):
+        moved_and_gradient(theta)
+
+
 def test_several_threads_may_call_at_once():
     thetas = 0.1 * torch.randn(4, 1, 50)
     with ThreadPoolExecutor(4) as pool:
@@ -83,13 +90,18 @@ def test_several_threads_may_call_at_once():
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 def test_workers_forked_after_a_threaded_call(two_threads):
-    thetas = 0.1 * torch.randn(2, 2, 50)
-    expected = [moved_and_gradient(theta) for theta in thetas]
+    def move(theta):
+        # Two blocks, but too few numbers for PyTorch's own threads, which do not survive a fork.
+        return CPAB((4,))(theta)(torch.linspace(-1, 1, 5000)[:, None])
+
+    thetas = torch.randn(2, 2, 3)
+    expected = [move(theta) for theta in thetas]
     loader = DataLoader(
         thetas,
         batch_size=None,
-        collate_fn=moved_and_gradient,
+        collate_fn=move,
         num_workers=1,
+        worker_init_fn=lambda _: torch.set_num_threads(2),
         multiprocessing_context="fork",
         timeout=120,
     )

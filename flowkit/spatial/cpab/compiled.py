@@ -1,13 +1,8 @@
-"""Runs the kernel on tensors: blocks of points, threads and autograd.
+"""Runs the kernel on tensors, a block of points at a time, and joins it to autograd."""
 
-The threads are plain Python ones that live for one call, while the kernel releases the GIL. Unlike
-numba's own threading layers, they are safe after a fork and when several threads call at once.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import numba
 import numpy as np
@@ -18,8 +13,7 @@ from flowkit.spatial._checks import largest, no_autocast, uncompiled
 from flowkit.spatial.cpab import kernel, vectorised
 from flowkit.spatial.cpab.limits import KERNEL_STEPS, SLACK, too_strong
 from flowkit.spatial.cpab.mesh import Mesh
-
-T = TypeVar("T")
+from flowkit.spatial.cpab.threads import parallel_map
 
 # Blocks do not depend on the number of threads, so neither does the order of any sum.
 BLOCK = 2**13
@@ -36,14 +30,6 @@ class Tape(NamedTuple):
     start: int
     stop: int
     pieces: np.ndarray
-
-
-def _map(function: Callable[[int], T], items: Sequence[int]) -> list[T]:
-    threads = min(torch.get_num_threads(), len(items))
-    if threads <= 1:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(function, items))
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -75,7 +61,7 @@ class Paths:
             if kept is not None and allowance >= 0:
                 kept[block] = tapes
 
-        _map(run, self.blocks)
+        parallel_map(run, self.blocks)
         return torch.from_numpy(moved), torch.from_numpy(logdet)
 
     def backward(
@@ -109,7 +95,7 @@ class Paths:
             return first_row, total
 
         by_velocities = np.zeros_like(self.velocities)
-        for row, total in _map(run, self.blocks):
+        for row, total in parallel_map(run, self.blocks):
             by_velocities[row : row + len(total)] += total
         return (
             torch.from_numpy(by_velocities[:, :-1, :ndim]).to(grad_moved.dtype),
@@ -167,6 +153,14 @@ class _Integrate(torch.autograd.Function):
         else:
             by_velocities, by_points = Paths(ctx.mesh, velocities, points).backward(kept, *grads)
         return None, by_velocities, by_points, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError('the kernel has no forward mode; use CPAB(..., backend="torch")')
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> NoReturn:
+        raise NotImplementedError("the kernel has no vmap; give theta a row for each transform")
 
 
 def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -335,7 +335,7 @@ def _trace_wave(
                 paths[i] = paths[active]
                 continue
             if crossed:
-                wall = max(w[1] == lowest, 2 * (w[2] == lowest), 3 * (w[3] == lowest))
+                wall = max(1 * (w[1] == lowest), 2 * (w[2] == lowest), 3 * (w[3] == lowest))
                 piece.wall = wall
                 w = _times(w, mesh.hops[mesh.hop_ids[simplex, wall]])
                 simplex = mesh.neighbours[simplex, wall]
