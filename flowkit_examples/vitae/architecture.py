@@ -82,6 +82,12 @@ def load(run_folder: str | Path) -> Autoencoder:
 
     Raises:
         ValueError: If the folder is damaged, unfinished or from a newer flowkit.
+
+    Example:
+        >>> model = load(vitae_run)
+        >>> appearance, perspective = model.encode(torch.rand(3, *model.shape))
+        >>> model.decode(appearance, perspective.flip(0)).shape
+        torch.Size([3, 1, 16, 16])
     """
     folder = RunFolder(run_folder, APPLICATION)
     return folder.load_model(lambda settings: from_stored(Architecture, settings).build())

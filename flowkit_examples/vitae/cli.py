@@ -33,8 +33,12 @@ class Train(Options):
             print(f"{as_text(scores)}\n\nwrote {run.path / 'report.html'}")
 
 
+COMMANDS = {
+    command.__name__.lower(): command
+    for command in (Train, Evaluate, Encode, Swap, Sample, Canonicalize)
+}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    commands = (Train, Evaluate, Encode, Swap, Sample, Canonicalize)
     description = "Separate what images show (appearance) from how they show it (perspective)."
-    named = {command.__name__.lower(): command for command in commands}
-    run_command("flowkit-vitae", description, named, argv)
+    run_command("flowkit-vitae", description, COMMANDS, argv)

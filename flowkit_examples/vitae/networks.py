@@ -12,7 +12,13 @@ START_LOGIT = -2.0
 
 @dataclass(frozen=True)
 class Dense:
-    """The paper's perceptrons, of 512 and 256 units times ``width``, for ``(C, H, W)`` images."""
+    """The paper's perceptrons, of 512 and 256 units times ``width``, for ``(C, H, W)`` images.
+
+    Example:
+        >>> import torch
+        >>> Dense((1, 28, 28)).decoder(2)(torch.zeros(5, 2)).shape
+        torch.Size([5, 1, 28, 28])
+    """
 
     shape: tuple[int, int, int]
     width: float = 1.0
@@ -30,7 +36,15 @@ class Dense:
 
 @dataclass(frozen=True)
 class Convolutional:
-    """Stride-2 convolutions down to 8 pixels a side or fewer, then a dense layer; and back up."""
+    """Stride-2 convolutions down to 8 pixels a side or fewer, then a dense layer; and back up.
+
+    ``shape`` is the images' ``(C, H, W)``, of any size, and ``width`` scales every layer.
+
+    Example:
+        >>> import torch
+        >>> Convolutional((3, 45, 30)).encoder(4)(torch.zeros(5, 3, 45, 30)).shape
+        torch.Size([5, 4])
+    """
 
     shape: tuple[int, int, int]
     width: float = 1.0
