@@ -32,42 +32,7 @@ class _Conditioned(Layer):
         return torch.cat([x, context.expand(-1, x.shape[1], -1)], -1)
 
 
-class Coupling(_Conditioned):
-    """Half of a frame's features shift and scale the other half, with or without a memory."""
-
-    def __init__(
-        self,
-        features: int,
-        context_features: int,
-        hidden_features: int,
-        *,
-        flip: bool,
-        recurrent: bool,
-    ) -> None:
-        super().__init__(features, context_features, hidden_features)
-        kept, changed = features // 2, features - features // 2
-        inputs = kept + context_features
-        self.flip = flip
-        self.halves = [changed, kept] if flip else [kept, changed]
-        self.memory = Memory(inputs, hidden_features) if recurrent and kept else None
-        remembered = 0 if self.memory is None else hidden_features
-        self.head = Head(remembered + inputs, hidden_features, changed)
-
-    def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
-        order = -1 if self.flip else 1
-        kept, changed = x.split(self.halves, -1)[::order]
-        inputs = self._with_context(kept, call)
-        if self.memory is None:
-            state = ()
-        else:
-            past, state = self.memory(inputs, call, state)
-            inputs = torch.cat([past, inputs], -1)
-        shift, log_scale = self.head(inputs)
-        changed, logdet = affine(changed, shift, log_scale, call.inverse)
-        return torch.cat([kept, changed][::order], -1), logdet, state
-
-
-class RecurrentCoupling(Coupling):
+class RecurrentCoupling(_Conditioned):
     r"""An affine coupling whose conditioner remembers the past (Simon et al. 2024).
 
     .. math:: y^a_t = x^a_t, \qquad y^b_t = (x^b_t + m_t)\, e^{s_t}, \qquad
@@ -82,6 +47,8 @@ class RecurrentCoupling(Coupling):
         context_features: C, or 0 to ignore any context.
         hidden_features: The width of the LSTM and of the MLP.
         flip: Pass the last ``D // 2`` instead.
+        memory_features: Another width for the LSTM. With 0 there is none, and frames are coupled
+            one by one.
 
     Example:
         >>> layer = RecurrentCoupling(4, context_features=2)
@@ -97,8 +64,30 @@ class RecurrentCoupling(Coupling):
         hidden_features: int = 128,
         *,
         flip: bool = False,
+        memory_features: int | None = None,
     ) -> None:
-        super().__init__(features, context_features, hidden_features, flip=flip, recurrent=True)
+        memory = hidden_features if memory_features is None else memory_features
+        check_sizes(0, memory_features=memory)
+        super().__init__(features, context_features, hidden_features)
+        kept, changed = features // 2, features - features // 2
+        inputs, remembered = kept + context_features, memory if kept else 0
+        self.flip = flip
+        self.halves = [changed, kept] if flip else [kept, changed]
+        self.memory = Memory(inputs, remembered) if remembered else None
+        self.head = Head(remembered + inputs, hidden_features, changed)
+
+    def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
+        order = -1 if self.flip else 1
+        kept, changed = x.split(self.halves, -1)[::order]
+        inputs = self._with_context(kept, call)
+        if self.memory is None:
+            state = ()
+        else:
+            past, state = self.memory(inputs, call, state)
+            inputs = torch.cat([past, inputs], -1)
+        shift, log_scale = self.head(inputs)
+        changed, logdet = affine(changed, shift, log_scale, call.inverse)
+        return torch.cat([kept, changed][::order], -1), logdet, state
 
 
 class RecurrentAutoregressive(_Conditioned):

@@ -20,7 +20,7 @@ def check_sequence_transform(transform: object) -> None:
 class Chain(Layer):
     r"""Apply sequence transforms in order, each with the same context.
 
-    .. math:: y = h_n \circ \dots \circ h_1(x)
+    .. math:: y = h_n \circ \cdots \circ h_1(x)
 
     The state holds one entry for each transform.
 

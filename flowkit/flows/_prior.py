@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from flowkit.flows._affine import Coupling
+from flowkit.flows._affine import RecurrentCoupling
 from flowkit.flows._base import SequenceTransform
 from flowkit.flows._checks import check_sizes
 from flowkit.flows._compose import Chain
@@ -38,7 +38,9 @@ class FlowPrior(nn.Module):
             if index:
                 stack.append(InvertibleLinear(features))
             flip = index % 2 == 1
-            stack.append(Coupling(features, 0, hidden_features, flip=flip, recurrent=False))
+            stack.append(
+                RecurrentCoupling(features, 0, hidden_features, flip=flip, memory_features=0)
+            )
         self.features = features
         self.flow = SequenceFlow(Chain(stack), features)
 

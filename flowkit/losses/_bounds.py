@@ -19,7 +19,7 @@ class Elbo(NamedTuple):
     loss: Tensor
     """The scalar to minimise."""
     bound: Tensor
-    """``(B,)``: the log-likelihood less every KL."""
+    """The log-likelihood less every KL, ``(B,)``."""
     log_likelihood: Tensor
     """``(B,)``, as it was given."""
     kls: tuple[Tensor, ...]
