@@ -5,6 +5,7 @@ become its ``--help``.
 """
 
 import contextlib
+import dataclasses
 import errno
 import io
 import re
@@ -16,6 +17,7 @@ import tyro
 
 import flowkit
 from flowkit_examples.errors import InputError, NotFiniteError
+from flowkit_examples.training.options import TrainOptions
 
 
 def run_command(
@@ -32,7 +34,11 @@ def run_command(
     try:
         if arguments[0] not in commands:
             raise InputError(f"expected one of {', '.join(commands)}, got {arguments[0]!r}")
-        _parse(f"{program} {arguments[0]}", commands[arguments[0]], arguments[1:]).run()
+        command = _parse(f"{program} {arguments[0]}", commands[arguments[0]], arguments[1:])
+        if isinstance(command, TrainOptions):
+            typed = tuple(word.partition("=")[0].replace("_", "-") for word in arguments)
+            command = dataclasses.replace(command, typed=typed)
+        command.run()
     except InputError as error:
         _fail(f"{program}: error: {error}", 2)
     except NotFiniteError as error:

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from tyro.conf import Suppress
+
 from flowkit_examples.errors import InputError
 
 T = TypeVar("T")
 
 # These say where and how a run is carried out, not what it learns, so each call chooses them.
-_PER_CALL = ("out", "resume", "device", "checkpoint_seconds")
+_PER_CALL = ("out", "resume", "device", "checkpoint_seconds", "typed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,8 @@ class TrainOptions:
     """Go on from the run's last checkpoint, with the flags that it began with."""
     checkpoint_seconds: float = 30.0
     """The time between checkpoints."""
+    typed: Suppress[tuple[str, ...]] = ()
+    """The flags on the command line, to tell a default from the same value asked for."""
 
 
 Options = TypeVar("Options", bound=TrainOptions)
@@ -75,7 +79,8 @@ def resumed(options: Options, stored: dict[str, Any]) -> Options:
     given, defaults = to_stored(options), to_stored(type(options)())
     values = dict(stored)
     for name, value in given.items():
-        if value in (defaults[name], stored.get(name)):
+        left_out = value == defaults[name] and flag(name) not in options.typed
+        if left_out or value == stored.get(name):
             continue
         if name not in options.changeable:
             raise InputError(

@@ -91,6 +91,7 @@ def test_resume_keeps_the_flags_and_may_add_steps(tmp_path, capsys):
     assert "--noise 0.5, but got 0.7" in refused(
         capsys, "train", "--out", tmp_path, "--resume", "--noise", 0.7
     )
+    assert "but got 0.1" in refused(capsys, "train", "--out", tmp_path, "--resume", "--noise=0.1")
     assert "not shorter" in refused(capsys, "train", "--out", tmp_path, "--resume", "--steps", 2)
     toy.main("train", "--out", tmp_path, "--resume")
 
