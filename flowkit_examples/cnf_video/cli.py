@@ -129,7 +129,8 @@ class Encode(_UsesRun):
     def run(self) -> None:
         files.check_output(self.out, self.overwrite, (".npz",))
         data, clips = self.read(self.data, self.frames)
-        statics, dynamics = [], []
+        statics: list[Tensor] = []
+        dynamics: list[Tensor] = []
         for group in data.in_groups(clips):
             latents = data.map_frames(self.model.codec.encode, group)
             static, dynamic = self.model.codes.encode(*latents.batch(torch.arange(len(group))))

@@ -15,6 +15,8 @@ from flowkit_examples.training.loop import Loss
 _LATENT_NOISE = 0.1
 _NORM_WEIGHT = 0.05
 
+_PATCH = 4
+
 
 class Codec(nn.Module):
     """Maps frames ``(N, *shape)`` to latents ``(N, D)`` and back."""
@@ -67,33 +69,37 @@ class NoisyAutoencoder(Codec):
 
 
 class ImageAutoencoder(NoisyAutoencoder):
-    """Stride-2 convolutions down to at most 4 × 4, a dense layer, and their mirror image."""
+    """Strided convolutions down to at most 4 × 4, a dense layer, and their mirror image.
+
+    Working on 4 × 4 patches from the first layer learns more in a second than halving does. There
+    is no batch norm, so a frame's latent and gradient do not depend on the rest of its batch.
+    """
 
     def __init__(self, channels: int, size: int, latents: int) -> None:
         super().__init__()
-        levels = max(math.ceil(math.log2(size / 4)), 1)
-        side = max(math.ceil(size / 2**levels), 2)
-        widths = [min(16 * 2**level, 64) for level in range(levels)]
-        self.size, self.padded_size = size, side * 2**levels
+        halvings = max(math.ceil(math.log2(size / (4 * _PATCH))), 0)
+        stride = _PATCH * 2**halvings
+        side, widths = math.ceil(size / stride), [32] + [64] * halvings
+        self.size, self.padded_size = size, side * stride
         flat = widths[-1] * side**2
-        self.encoder = nn.Sequential(
-            *(halving(a, b) for a, b in pairwise([channels, *widths])),
-            nn.Flatten(),
-            *dense(flat, 256, latents),
-        )
-        self.output = nn.Conv2d(widths[0], 4 * channels, 3, padding=1)
-        self.decoder = nn.Sequential(
-            *dense(latents, 256, flat),
-            nn.SiLU(),
-            nn.Unflatten(1, (widths[-1], side, side)),
-            *(_doubling(a, b) for a, b in pairwise(reversed(widths))),
-        )
+        self.encoder = nn.Sequential(nn.Conv2d(channels, 32, _PATCH + 2, _PATCH, 1), nn.SiLU())
+        self.decoder = dense(latents, 256, flat)
+        self.decoder.extend([nn.SiLU(), nn.Unflatten(1, (widths[-1], side, side))])
+        for inputs, outputs in pairwise(widths):
+            self.encoder.extend([nn.Conv2d(inputs, outputs, 4, 2, 1), nn.SiLU()])
+        for inputs, outputs in pairwise(reversed(widths)):
+            self.decoder.extend([nn.ConvTranspose2d(inputs, outputs, 4, 2, 1), nn.SiLU()])
+        self.encoder.extend([nn.Flatten(), *dense(flat, 256, latents)])
+        for weight in self.parameters():
+            if weight.ndim > 1:
+                weight.data *= 2  # PyTorch's default lets the signal fade with each layer.
+        self.get_parameter("encoder.0.weight").data *= 2  # Pixels vary by far less than 1.
+        self.output = nn.Conv2d(32, _PATCH**2 * channels, 3, padding=1)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def initialize(self, frames: Tensor) -> None:
-        assert self.output.bias is not None
         brightness = frames.mean((0, 2, 3)).logit(1e-2)
-        self.output.bias.data.copy_(brightness.repeat_interleave(4))
+        self.get_parameter("output.bias").data.copy_(brightness.repeat_interleave(_PATCH**2))
 
     def encode(self, frames: Tensor) -> Tensor:
         if extra := self.padded_size - self.size:
@@ -107,7 +113,7 @@ class ImageAutoencoder(NoisyAutoencoder):
         return bernoulli_log_likelihood(self._logits(latents), frames)
 
     def _logits(self, latents: Tensor) -> Tensor:
-        logits = F.pixel_shuffle(self.output(self.decoder(latents)), 2)
+        logits = F.pixel_shuffle(self.output(self.decoder(latents)), _PATCH)
         return logits[..., : self.size, : self.size].contiguous()
 
 
@@ -140,13 +146,3 @@ def with_noise(x: Tensor, scale: float, generator: torch.Generator | None) -> Te
 def dense(*widths: int) -> nn.Sequential:
     layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.SiLU())]
     return nn.Sequential(*layers[:-1])
-
-
-def halving(inputs: int, outputs: int) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
-def _doubling(inputs: int, outputs: int) -> nn.Module:
-    convolution = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))

@@ -31,13 +31,15 @@ class Recipe:
     """The width of the static code."""
     layers: int = 4
     """The number of LSTM couplings."""
-    hidden: int = 64
-    """The width of each LSTM."""
-    beta: float = 0.05
+    hidden: int = 128
+    """The width of each coupling's MLP."""
+    memory: int = 16
+    """The width of each coupling's LSTM."""
+    beta: float = 0.03
     """The weight of the static KL against the likelihood: the paper's beta / alpha."""
-    agreement: float = 5.0
+    agreement: float = 2.0
     """The weight of the penalty that keeps motion out of the static code. 0 is the paper's loss."""
-    noise: float = 0.3
+    noise: float = 0.1
     """The noise on the latents that the flow is fitted to."""
 
 
@@ -55,7 +57,8 @@ class StaticDynamicFlow(nn.Module):
         sizes = features, recipe.static, recipe.hidden
         layers = [ActNorm(features), ConditionalAffine(*sizes)]
         for index in range(recipe.layers):
-            layers += [InvertibleLinear(features), RecurrentCoupling(*sizes, flip=index % 2 == 1)]
+            coupling = RecurrentCoupling(*sizes, flip=index % 2 == 1, memory_features=recipe.memory)
+            layers += [InvertibleLinear(features), coupling]
         self.flow = SequenceFlow(Chain(layers), features)
         self.prior = FlowPrior(recipe.static, layers=2)
 
@@ -107,11 +110,14 @@ class MotionPrior(nn.Module):
     """
 
     # Clean codes lie on a thin surface, where a density would be unbounded.
-    NOISE = 0.1
+    NOISE = 0.03
+    # What the flow cannot predict it spreads over every direction, which would show as shaking. So
+    # once two frames have set a place and a velocity, later noise is drawn narrower.
+    TEMPERATURE = 0.6
 
     def __init__(self, features: int) -> None:
         super().__init__()
-        self.flow = LSTMFlow(features, layers=0, hidden_features=128)
+        self.flow = LSTMFlow(features, layers=2, hidden_features=64)
 
     def loss(
         self, codes: Tensor, lengths: Tensor | None, *, progress: float, generator: torch.Generator
@@ -120,8 +126,9 @@ class MotionPrior(nn.Module):
         log_likelihood = self.flow.log_prob(noisy, lengths=lengths)
         return Loss(-log_likelihood.mean() / codes.shape[1], log_likelihood=log_likelihood)
 
-    def sample(
-        self, frames: int, batch_size: int, past: Tensor | None, generator: torch.Generator | None
-    ) -> Tensor:
-        state = None if past is None else self.flow.frame_log_prob(past)[1]
-        return self.flow.sample(frames, state=state, batch_size=batch_size, generator=generator)
+    def extend(self, past: Tensor, frames: int, generator: torch.Generator | None) -> Tensor:
+        """Add sampled frames to codes ``(B, T, D)``, where T may be 0."""
+        noise = with_noise(past.new_zeros(len(past), frames, past.shape[2]), 1.0, generator)
+        noise[:, max(2 - past.shape[1], 0) :] *= self.TEMPERATURE
+        _, state = self.flow.frame_log_prob(past)
+        return torch.cat([past, self.flow.transform.inverse_frames(noise, state=state)[0]], 1)

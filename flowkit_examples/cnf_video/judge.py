@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flowkit_examples.cnf_video.codecs import Standardizer, dense, halving
+from flowkit_examples.cnf_video.codecs import Standardizer, dense
 from flowkit_examples.cnf_video.dataset import Dataset
 from flowkit_examples.cnf_video.model import real_frames
 from flowkit_examples.data.moving_sprites import MovingSprites
@@ -62,7 +62,10 @@ class _PictureNet(nn.Module):
         super().__init__()
         levels = max(math.ceil(math.log2(shape[-1] / 4)), 1)
         widths = [shape[0]] + [min(16 * 2**level, _WIDTH) for level in range(levels)]
-        self.convolutions = nn.Sequential(*(halving(a, b) for a, b in pairwise(widths)))
+        self.convolutions = nn.Sequential()
+        for inputs, outputs in pairwise(widths):
+            halving = nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False)
+            self.convolutions.extend([halving, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
         self.side = 4 * 2**levels
         self.places = 4 if sees_place else 1
         self.output = nn.Linear(widths[-1] * self.places**2, _WIDTH)

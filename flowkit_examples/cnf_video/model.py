@@ -83,14 +83,14 @@ class VideoModel(nn.Module):
         self, n: int, frames: int, *, generator: torch.Generator | None = None
     ) -> Tensor:
         """Draw ``(n, frames, D)`` dynamic codes from their prior."""
-        return self.motion_prior.sample(frames, n, None, generator)
+        no_past = next(self.parameters()).new_zeros(n, 0, self.codes.flow.features)
+        return self.motion_prior.extend(no_past, frames, generator)
 
     def forecast(
         self, dynamic: Tensor, frames: int, *, generator: torch.Generator | None = None
     ) -> Tensor:
         """Continue dynamic codes ``(B, T, D)`` at random, to ``(B, T + frames, D)``."""
-        future = self.motion_prior.sample(frames, len(dynamic), dynamic, generator)
-        return torch.cat([dynamic, future], 1)
+        return self.motion_prior.extend(dynamic, frames, generator)
 
     def frame_log_prob(self, videos: Tensor, *, lengths: Tensor | None = None) -> Tensor:
         """Give the log-density of each frame's latent, given f and the past, as ``(B, T)``."""
@@ -117,7 +117,7 @@ def load(run_folder: str | Path) -> VideoModel:
 
     Example:
         >>> load(video_run).size
-        16
+        8
     """
     folder = RunFolder(run_folder, APPLICATION)
     model = folder.load_model(lambda stored: VideoModel(from_stored(ModelConfig, stored)))

@@ -18,8 +18,8 @@ def train_model(model: VideoModel, data: Dataset, clips: Tensor, run: Run) -> No
     model.codec.initialize(data.some_frames(clips))
     if isinstance(model.codec, NoisyAutoencoder):
         frames = data.frame_indices(clips)
-        rate = 4 / 3 * options.learning_rate
-        stage = Stage("autoencoder", options.autoencoder_steps, options.batch_size, rate)
+        rate, batch_size = options.learning_rate / 4, options.autoencoder_batch_size
+        stage = Stage("autoencoder", options.autoencoder_steps, batch_size, rate)
         fit(model.codec, lambda rows, _: (data.frames(frames[rows]),), len(frames), stage, run)
     model.codec.to(run.device)
     with torch.no_grad():
@@ -33,7 +33,7 @@ def train_model(model: VideoModel, data: Dataset, clips: Tensor, run: Run) -> No
     codes.initialize(*latents.batch(some), torch.Generator().manual_seed(run.seed_for("start")))
     fit_sequences("flow", codes, latents, options.steps)
     motions = _dynamic_codes(model.cpu(), latents)
-    fit_sequences("motion", model.motion_prior, motions, max(options.steps // 2, 1))
+    fit_sequences("motion", model.motion_prior, motions, max(2 * options.steps // 3, 1))
     model.cpu().eval()
 
 

@@ -22,14 +22,16 @@ T = TypeVar("T")
 class _Plan:
     data: str = "s-dsprites"
     """s-dsprites, c-dsprites, or a path: videos, frames, arrays, sounds or tables."""
-    steps: int = 3000
-    """The flow's steps. The motion prior then takes half as many."""
-    autoencoder_steps: int = 3000
+    steps: int = 3600
+    """The flow's steps. The motion prior then takes two thirds as many."""
+    batch_size: int = 48
+    """The clips in a step of either flow, over all processes."""
+    autoencoder_steps: int = 6500
     """The frame autoencoder's steps."""
-    batch_size: int = 32
-    """Frames for the autoencoder and clips for the flows, over all processes."""
-    learning_rate: float = 3e-3
-    """Adam's top rate for the flows. The autoencoder's is a third higher."""
+    autoencoder_batch_size: int = 32
+    """The frames in one of them."""
+    learning_rate: float = 1e-2
+    """Adam's top rate for the flows. The autoencoder's is a quarter of it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,8 @@ class Train(Recipe, Reading, TrainOptions, _Plan):
     def run(self) -> None:
         require_positive(self, "steps", "autoencoder_steps", "batch_size", "learning_rate")
         require_positive(self, "latents", "static", "layers", "hidden", "size", "frames", "fps")
-        require_positive(self, "beta", "agreement", "noise", or_zero=True)
+        require_positive(self, "autoencoder_batch_size")
+        require_positive(self, "memory", "beta", "agreement", "noise", or_zero=True)
         with training_run(self, APPLICATION) as run:
             _train(run)
 

@@ -1,0 +1,48 @@
+"""The scores of ``make demo`` for three seeds: ``python -m benchmarks.video_demo``.
+
+Finished seeds are not trained again, and a broken one resumes.
+"""
+
+import json
+import shutil
+import statistics
+from pathlib import Path
+
+from flowkit_examples import files, launch
+
+RESULTS = Path(__file__).parent / "results" / "video_demo.json"
+SWAPS = Path(__file__).parents[1] / "docs" / "images" / "swaps.gif"
+SEEDS = (0, 1, 2)
+
+
+def scores_of(seed: int) -> dict[str, float]:
+    out = Path("runs", f"video-demo-{seed}")
+    if not (out / "report.html").exists():
+        launch.video(
+            ["train", "--seed", str(seed), "--out", str(out), *["--resume"] * out.exists()]
+        )
+    if seed == SEEDS[0]:
+        shutil.copy(out / "swaps.gif", SWAPS)
+    return flattened(json.loads((out / "metrics.json").read_text()))
+
+
+def flattened(scores: dict, prefix: str = "") -> dict[str, float]:
+    flat = {}
+    for name, value in scores.items():
+        if isinstance(value, dict):
+            flat |= flattened(value, f"{prefix}{name}/")
+        elif isinstance(value, float):
+            flat[prefix + name] = float(f"{value:.4g}")
+    return flat
+
+
+def main() -> None:
+    runs = [scores_of(seed) for seed in SEEDS]
+    table = {name: [run[name] for run in runs] for name in runs[0]}
+    files.write_json(RESULTS, table)
+    for name, values in table.items():
+        print(f"{name:40} median {statistics.median(values):<10.4g} seeds {values}")
+
+
+if __name__ == "__main__":
+    main()
