@@ -34,3 +34,10 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("needs the public data sets: set FLOWKIT_DATA to their folder")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def stored_runs(doctest_namespace):
+    """The tiny run folders that examples open."""
+    for path in (Path(__file__).parent / "tests" / "stored_runs").glob("*-1"):
+        doctest_namespace[path.name.removesuffix("-1") + "_run"] = path
