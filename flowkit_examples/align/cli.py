@@ -119,7 +119,8 @@ def _evaluate(path: Path, series: Series, about: str, out: Path | None) -> None:
         print(f"\nwrote {out / 'report.html'}")
 
 
+COMMANDS = {"train": Train, "evaluate": Evaluate, "apply": Apply}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    description = "Warp time series so that their features line up."
-    commands = {"train": Train, "evaluate": Evaluate, "apply": Apply}
-    run_command("flowkit-align", description, commands, argv)
+    run_command("flowkit-align", "Warp time series so that their features line up.", COMMANDS, argv)

@@ -202,5 +202,11 @@ def _localizer(channels: int, outputs: int) -> nn.Sequential:
 
 
 def load(run_folder: str | Path) -> Aligner:
-    """Load a finished run of ``flowkit-align train``, on the CPU and in eval mode."""
+    """Load a finished run of ``flowkit-align train``, on the CPU and in eval mode.
+
+    Example:
+        >>> aligned, t = load(align_run)(torch.randn(4, 1, 16))
+        >>> aligned.shape, t.batch_size
+        (torch.Size([4, 1, 16]), 4)
+    """
     return RunFolder(run_folder, APPLICATION).load_model(lambda config: Aligner(**config))
