@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs pictures install-check
 
 demo: .venv/.installed  ## Train the video model on procedural sprites, and write its report.
 	$(BIN)/python examples/train_cnf_video.py
@@ -14,6 +14,15 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed  ## Build the manual in docs/_build.
+	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
+
+pictures: .venv/.installed  ## Redraw the guides' pictures from their code.
+	MPLBACKEND=agg $(BIN)/python docs/pages.py
+
+install-check:  ## Install the last commit from a wheel and a git URL, and run it.
+	PYTHON=$(PYTHON) tests/install_check.sh
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
