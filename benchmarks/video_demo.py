@@ -8,7 +8,10 @@ import shutil
 import statistics
 from pathlib import Path
 
-from flowkit_examples import files, launch
+import torch
+
+from flowkit_examples import cnf_video, files, launch
+from flowkit_examples.data.moving_sprites import MovingSprites
 
 RESULTS = Path(__file__).parent / "results" / "video_demo.json"
 SWAPS = Path(__file__).parents[1] / "docs" / "images" / "swaps.gif"
@@ -23,7 +26,18 @@ def scores_of(seed: int) -> dict[str, float]:
         )
     if seed == SEEDS[0]:
         shutil.copy(out / "swaps.gif", SWAPS)
-    return flattened(json.loads((out / "metrics.json").read_text()))
+    return flattened(json.loads((out / "metrics.json").read_text())) | {
+        "splices_found": splices_found(cnf_video.load(out))
+    }
+
+
+def splices_found(model: cnf_video.VideoModel, count: int = 500) -> float:
+    """Put one frame of another clip in each of some new clips; how often is it the least likely?"""
+    clips = MovingSprites(count, 8, model.size, causal=False, seed=1)
+    videos = clips.frames(torch.arange(8 * count)).unflatten(0, (count, 8))
+    rows, places = torch.arange(count), torch.arange(count) % 8
+    videos[rows, places] = videos[rows - 1, places]
+    return round((model.frame_log_prob(videos).argmin(1) == places).double().mean().item(), 4)
 
 
 def flattened(scores: dict, prefix: str = "") -> dict[str, float]:

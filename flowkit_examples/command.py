@@ -8,9 +8,10 @@ import contextlib
 import dataclasses
 import errno
 import io
+import logging
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import tyro
@@ -38,7 +39,8 @@ def run_command(
         if isinstance(command, TrainOptions):
             typed = tuple(word.partition("=")[0].replace("_", "-") for word in arguments)
             command = dataclasses.replace(command, typed=typed)
-        command.run()
+        with _warnings_once():
+            command.run()
     except InputError as error:
         _fail(f"{program}: error: {error}", 2)
     except NotFiniteError as error:
@@ -49,6 +51,25 @@ def run_command(
         _fail(f"{program}: error: {error}{remedy}", 1)
     except KeyboardInterrupt as stop:
         _fail(f"{program}: {str(stop) or 'stopped'}", 130)
+
+
+@contextlib.contextmanager
+def _warnings_once() -> Iterator[None]:
+    """Print each of the readers' warnings once, though a command may open its data twice."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    logger, handler = logging.getLogger(__package__), logging.StreamHandler()
+    handler.addFilter(is_new)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def _overview(program: str, description: str, commands: Mapping[str, type]) -> str:

@@ -1,9 +1,11 @@
 """The paper's model of latent sequences (its figure 3), and the prior over finished motions."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Normal
 
 from flowkit.flows import (
     ActNorm,
@@ -114,6 +116,9 @@ class MotionPrior(nn.Module):
     # What the flow cannot predict it spreads over every direction, which would show as shaking. So
     # once two frames have set a place and a velocity, later noise is drawn narrower.
     TEMPERATURE = 0.6
+    # The chance that a frame has nothing to do with its past. Without it, the frames after an odd
+    # one, and every frame of an unfamiliar motion, would score as badly as the odd one itself.
+    FRESH_START = 1e-4
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -125,6 +130,12 @@ class MotionPrior(nn.Module):
         noisy = with_noise(codes, self.NOISE, generator)
         log_likelihood = self.flow.log_prob(noisy, lengths=lengths)
         return Loss(-log_likelihood.mean() / codes.shape[1], log_likelihood=log_likelihood)
+
+    def frame_log_prob(self, codes: Tensor) -> Tensor:
+        """Score each frame under a mixture of this flow and the standard normal."""
+        predicted = self.flow.frame_log_prob(codes)[0] + math.log1p(-self.FRESH_START)
+        fresh = Normal(0.0, 1.0, validate_args=False).log_prob(codes).sum(-1)
+        return predicted.logaddexp(fresh + math.log(self.FRESH_START))
 
     def extend(self, past: Tensor, frames: int, generator: torch.Generator | None) -> Tensor:
         """Add sampled frames to codes ``(B, T, D)``, where T may be 0."""

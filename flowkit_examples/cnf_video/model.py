@@ -93,11 +93,16 @@ class VideoModel(nn.Module):
         return self.motion_prior.extend(dynamic, frames, generator)
 
     def frame_log_prob(self, videos: Tensor, *, lengths: Tensor | None = None) -> Tensor:
-        """Give the log-density of each frame's latent, given f and the past, as ``(B, T)``."""
+        """Give the log-density of each frame's latent, given f and the past, as ``(B, T)``.
+
+        Here f is the median of the frames' own estimates, which one odd frame cannot move.
+        """
         x = self._latents(videos, lengths)
-        static = self.codes.static_encoder(x, lengths=lengths).aggregate.mean
+        real = real_frames(x, lengths)
+        estimates = self.codes.static_encoder(x, lengths=lengths).frames.mean
+        static = estimates.masked_fill(~real[..., None], torch.nan).nanmedian(1).values
         dynamic, logdet, _ = self.codes.flow.transform.forward_frames(x, static, lengths=lengths)
-        return self.motion_prior.flow.frame_log_prob(dynamic, lengths=lengths)[0] + logdet
+        return (self.motion_prior.frame_log_prob(dynamic) + logdet).where(real, 0.0)
 
     def _latents(self, videos: Tensor, lengths: Tensor | None) -> Tensor:
         if videos.shape[2:] != self.config.shape or not videos.is_floating_point():

@@ -40,6 +40,8 @@ def plot_scores(scores: dict[str, Tensor]) -> Figure:
         axes.plot(lowest, scores[name][lowest], "o", color="tab:red")
         title = f"{name.encode(errors='replace').decode()}: least likely at frame {lowest}"
         axes.set_title(title, fontsize=10, loc="left", parse_math=False)
+        if scores[name][lowest] < -1000:
+            axes.set_yscale("symlog", linthresh=100)
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("frame, counted from 0", fontsize=10)

@@ -15,6 +15,8 @@ from flowkit_examples.training.report import Report
 from flowkit_examples.training.run import Run
 
 _SHOWN = 6
+_UNSEEN = "The clips below were held out from training."
+_ALL_SEEN = "There were too few clips to hold any out, so these are the training clips."
 
 
 @torch.no_grad()
@@ -24,12 +26,13 @@ def write_report(
     viewer, folder = Viewer(model, data.clips.fps), run.path
     clips = data.varied(test, _SHOWN)
     batch = data.batch(clips)
+    seen = _ALL_SEEN if len(test) == len(data.lengths) else _UNSEEN
     frame = " × ".join(map(str, model.config.shape))
     report = Report(
         "What stays and what moves",
         f"{Path(run.options.data).absolute().name}: {len(data.lengths):,} clips of up to "
         f"{model.config.frames} frames, each {frame}. A clip is split into a static code f and a "
-        "dynamic code λ for each frame. The clips below are from the test split.",
+        f"dynamic code λ for each frame. {seen}",
     )
     report.picture(
         "Swaps",
@@ -53,8 +56,7 @@ def write_report(
     pictures.save_figure(folder / "losses.png", pictures.plot_history(run.history))
     report.picture(
         "Loss curves",
-        "Terms are unweighted and for one training item. The flow's loss rises for a while as the "
-        "agreement penalty comes in.",
+        "Terms are unweighted, for one frame of the autoencoder or one clip of a flow.",
         folder / "losses.png",
     )
     names = [[index, data.clips.names[clip]] for index, clip in enumerate(clips.tolist(), 1)]

@@ -19,7 +19,8 @@ def train_model(model: VideoModel, data: Dataset, clips: Tensor, run: Run) -> No
     if isinstance(model.codec, NoisyAutoencoder):
         frames = data.frame_indices(clips)
         rate, batch_size = options.learning_rate / 4, options.autoencoder_batch_size
-        stage = Stage("autoencoder", options.autoencoder_steps, batch_size, rate)
+        steps = options.autoencoder_steps or min(max(5 * len(frames), 1500), 6500)
+        stage = Stage("autoencoder", steps, batch_size, rate)
         fit(model.codec, lambda rows, _: (data.frames(frames[rows]),), len(frames), stage, run)
     model.codec.to(run.device)
     with torch.no_grad():
@@ -31,9 +32,11 @@ def train_model(model: VideoModel, data: Dataset, clips: Tensor, run: Run) -> No
 
     some = spread(len(latents), _CLIPS_AT_ONCE)
     codes.initialize(*latents.batch(some), torch.Generator().manual_seed(run.seed_for("start")))
-    fit_sequences("flow", codes, latents, options.steps)
+    # A flow soon learns a few clips by heart, and then takes any other for an outlier.
+    steps = options.steps or min(max(25 * len(clips), 900), 3600)
+    fit_sequences("flow", codes, latents, steps)
     motions = _dynamic_codes(model.cpu(), latents)
-    fit_sequences("motion", model.motion_prior, motions, max(2 * options.steps // 3, 1))
+    fit_sequences("motion", model.motion_prior, motions, max(2 * steps // 3, 1))
     model.cpu().eval()
 
 

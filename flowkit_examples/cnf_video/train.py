@@ -22,12 +22,13 @@ T = TypeVar("T")
 class _Plan:
     data: str = "s-dsprites"
     """s-dsprites, c-dsprites, or a path: videos, frames, arrays, sounds or tables."""
-    steps: int = 3600
-    """The flow's steps. The motion prior then takes two thirds as many."""
+    steps: int | None = None
+    """The flow's steps: by default 25 for each training clip, from 900 to 3600. The motion prior
+    then takes two thirds as many."""
     batch_size: int = 48
     """The clips in a step of either flow, over all processes."""
-    autoencoder_steps: int = 6500
-    """The frame autoencoder's steps."""
+    autoencoder_steps: int | None = None
+    """The frame autoencoder's steps: by default 5 for each training frame, from 1500 to 6500."""
     autoencoder_batch_size: int = 32
     """The frames in one of them."""
     learning_rate: float = 1e-2
@@ -67,7 +68,7 @@ def _train(run: Run[Train]) -> None:
     judge = None
     if data.factors:
         # A trial run of a few steps should not wait for a full judge.
-        judge = judge_for(data, train, min(options.steps, STEPS), run.path, options.device)
+        judge = judge_for(data, train, min(options.steps or STEPS, STEPS), run.path, options.device)
     if run.is_writer:
         scores = swap_scores(model, data, test, judge) | flow_scores(model, data, test)
         run.write_metrics(scores)

@@ -72,6 +72,11 @@ def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(parameters, betas=stage.betas, fused=True)
     done = load_checkpoint(run, stage.name, model, optimizer)
+    if done > stage.steps:
+        raise InputError(
+            f"{run.path} has had {done} {stage.name} steps, but got {stage.steps}; "
+            f"resume it with --steps {done} or more"
+        )
     if done < stage.steps:
         drop_later_checkpoints(run)
     take_step = _Step(model, load_batch, optimizer, stage, run)

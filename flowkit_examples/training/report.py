@@ -24,16 +24,18 @@ class Report:
     def table(self, heading: str, caption: str, rows: Sequence[Iterable[object]]) -> None:
         """Add a table whose first row is its header."""
         lines = [_row(row, "td" if index else "th") for index, row in enumerate(rows)]
-        self._section(heading, caption, f'<div class="wide"><table>{"".join(lines)}</table></div>')
+        self._section(heading, caption, f"<table>{''.join(lines)}</table>")
 
     def picture(self, heading: str, caption: str, path: Path) -> None:
-        """Embed a picture. A small one is enlarged by a whole factor, with sharp pixels."""
+        """Embed a picture. Pixels are enlarged, and a plot stays wide enough to read."""
         with Image.open(path) as image:
-            zoom = max(min(_PAGE_WIDTH // max(image.size), 4), 1)
-            look = f'width="{image.width * zoom}"' + (' class="pixels"' if zoom > 1 else "")
+            is_plot = "Matplotlib" in image.info.get("Software", "")
+            zoom = 1 if is_plot else max(min(_PAGE_WIDTH / max(image.size), 4), 1)
+            kind = "plot" if is_plot else "pixels" if zoom > 1 else "photo"
+            look = f'class="{kind}" width="{round(image.width * zoom)}" alt="{escape(heading)}"'
         content = base64.b64encode(path.read_bytes()).decode()
         source = f"data:{mimetypes.guess_type(path)[0]};base64,{content}"
-        self._section(heading, caption, f'<img {look} alt="{escape(heading)}" src="{source}">')
+        self._section(heading, caption, f'<img {look} src="{source}">')
 
     def write(self, path: Path) -> None:
         style = package_files(__package__).joinpath("report.css").read_text()
@@ -47,7 +49,8 @@ class Report:
         files.write_bytes(path, page.encode(errors="backslashreplace"))
 
     def _section(self, heading: str, caption: str, content: str) -> None:
-        self.parts.append(f"<h2>{escape(heading)}</h2><p>{escape(caption)}</p>{content}")
+        self.parts.append(f"<h2>{escape(heading)}</h2><p>{escape(caption)}</p>")
+        self.parts.append(f'<div class="wide">{content}</div>')
 
 
 def format_cell(cell: object) -> str:
