@@ -26,7 +26,7 @@ class UnconditionalVITAE(Autoencoder):
 
     Args:
         networks: Makes the encoders and the decoder, and gives the image shape ``(C, H, W)``.
-        family: Family 2-D family of :mod:`flowkit.spatial`.
+        family: Any 2-D family of :mod:`flowkit.spatial`.
         appearance: The dimensions of :math:`z_A`.
         perspective: The dimensions of :math:`z_P`.
 
