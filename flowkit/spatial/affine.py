@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from flowkit.spatial._checks import (
     check_sizes,
@@ -23,7 +22,8 @@ from flowkit.spatial.exponential import affine_exp
 def _apply(rows: Tensor, points: Tensor) -> Tensor:
     """Ax + b, for ``rows`` = [A | b]."""
     # With the points along the last axis, the product and its gradient are several times faster.
-    return (rows @ pad(points.mT, (0, 0, 0, 1), value=1.0)).mT
+    ones = points.new_ones(len(points), 1, points.shape[1])
+    return (rows @ torch.cat([points.mT, ones], 1)).mT
 
 
 def _homogeneous(rows: Tensor) -> Tensor:

@@ -146,10 +146,8 @@ class _Integrate(torch.autograd.Function):
         kept, ctx.kept = ctx.kept or {}, None
         if torch.is_grad_enabled():  # A second derivative may follow, which needs autograd's graph.
             with no_autocast(points.device):
-                pull = torch.func.vjp(partial(vectorised.integrate, ctx.mesh), velocities, points)[
-                    1
-                ]
-                by_velocities, by_points = pull(grads)
+                integrate = partial(vectorised.integrate, ctx.mesh)
+                by_velocities, by_points = torch.func.vjp(integrate, velocities, points)[1](grads)
         else:
             by_velocities, by_points = Paths(ctx.mesh, velocities, points).backward(kept, *grads)
         return None, by_velocities, by_points, None
