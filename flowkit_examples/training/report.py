@@ -67,4 +67,7 @@ def format_table(rows: Sequence[Iterable[object]]) -> str:
 
 
 def _row(cells: Iterable[object], tag: str) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(format_cell(c))}</{tag}>" for c in cells) + "</tr>"
+    texts = [escape(format_cell(cell)) for cell in cells]
+    # A browser would break a number such as 2e-06 at its hyphen.
+    marked = [f"<{tag}{'' if ' ' in text else ' class=word'}>{text}</{tag}>" for text in texts]
+    return f"<tr>{''.join(marked)}</tr>"

@@ -126,6 +126,6 @@ def _holds_files(path: Path) -> bool:
 
 
 def _default_path(application: str, resume: bool) -> Path:
-    suffixes = (path.name.rpartition("-")[2] for path in Path("runs").glob(f"{application}-*"))
+    suffixes = (path.name.removeprefix(f"{application}-") for path in Path("runs").glob("*-*"))
     latest = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
     return Path("runs", f"{application}-{max(latest, 1) if resume else latest + 1}")

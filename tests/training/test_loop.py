@@ -103,9 +103,10 @@ def test_a_run_never_overwrites_another(finished, capsys, monkeypatch):
         assert "another process" in refused(capsys, "train", "--out", finished, "--resume")
     assert {path: path.read_bytes() for path in finished.iterdir()} == before
     monkeypatch.chdir(finished)
+    Path("runs", "toy-kept-7").mkdir(parents=True)
     for flags in ([], [], ["--resume"]):
         toy.main("train", "--steps", 1, *flags)
-    assert sorted(path.name for path in Path("runs").iterdir()) == ["toy-1", "toy-2"]
+    assert sorted(path.name for path in Path("runs").iterdir()) == ["toy-1", "toy-2", "toy-kept-7"]
 
 
 def edit_config(**changes):
