@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 import av
 from av.container import InputContainer
@@ -15,6 +15,8 @@ _OPTIONS = {
     "wav,w64,flac",
     "protocol_whitelist": "none",
 }
+# Before version 19, PyAV refuses a title that is not UTF-8 unless it is told otherwise.
+_LENIENT: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 
 
 @contextmanager
@@ -22,9 +24,7 @@ def open_media(file: IO[bytes], kind: str, **options: str) -> Iterator[InputCont
     """The container in ``file``; ``kind`` is what to call it if it is none."""
     check_complete(file)
     try:
-        container = av.open(
-            file, "r", container_options=_OPTIONS | options, metadata_errors="replace"
-        )
+        container = av.open(file, "r", container_options=_OPTIONS | options, **_LENIENT)
     except (av.FFmpegError, OSError) as error:
         raise Damaged(f"not {kind}, or its header is damaged") from error
     with container:

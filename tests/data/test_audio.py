@@ -120,3 +120,14 @@ def test_speech_saved_at_another_rate(real_data, tmp_path):
     write_sound(tmp_path / "b.flac", resample_poly(samples, 441, 80)[None], 44100)
     a, b = read_spectrograms(tmp_path)
     assert (a - b).abs().mean() < 0.02
+
+
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    def chunk(name, content):
+        return name + len(content).to_bytes(4, "little") + content
+
+    layout = bytes.fromhex("0100 0100 401f0000 803e0000 0200 1000")  # 16-bit mono at 8 kHz
+    title = chunk(b"LIST", b"INFO" + chunk(b"INAM", "café\0\0".encode("latin-1")))
+    body = chunk(b"fmt ", layout) + title + chunk(b"data", b"\0\x40" * 800)
+    (tmp_path / "a.wav").write_bytes(chunk(b"RIFF", b"WAVE" + body))
+    assert read_audio(tmp_path / "a.wav")[0].tolist() == [0.5] * 800
