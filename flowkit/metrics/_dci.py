@@ -31,6 +31,10 @@ class DCI:
         informativeness: Held-out accuracy or R², averaged over the factors. It is NaN from
             :func:`dci_from_importances`, which predicts nothing.
         importances: Shape ``(codes, factors)``.
+
+    Example:
+        >>> round(dci_from_importances([[0.8, 0.2], [0.2, 0.8]]).completeness, 3)
+        0.278
     """
 
     disentanglement: float

@@ -18,6 +18,10 @@ class JudgeScores:
         inception_score: From 1 to the number of classes. Higher is better.
         intra_entropy: :math:`H(y|x)` in nats. It is low when the judge is sure of each item.
         inter_entropy: :math:`H(y)` in nats. It is high when the items cover every class.
+
+    Example:
+        >>> round(judge_scores([[1.0, 0.0], [0.0, 1.0]]).inter_entropy, 3)
+        0.693
     """
 
     inception_score: float

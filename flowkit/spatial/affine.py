@@ -40,7 +40,13 @@ def _aspect(shape: tuple[int, ...] | None, rows: Tensor) -> Tensor:
 
 
 class Affine(Diffeomorphism):
-    """A batch of maps x ↦ Ax + b: what the affine families give, and their products."""
+    """A batch of maps x ↦ Ax + b: what the affine families give, and their products.
+
+    Example:
+        >>> shift = AffineExpm(ndim=1)(torch.tensor([[0.0, 0.25]]))
+        >>> (shift @ shift).matrix.tolist()
+        [[[1.0, 0.5], [0.0, 1.0]]]
+    """
 
     @property
     def matrix(self) -> Tensor:

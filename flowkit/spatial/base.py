@@ -144,6 +144,12 @@ class Family(nn.Module, ABC):
     Attributes:
         ndim: The number of coordinates of a point.
         num_params: The width of theta.
+
+    Example:
+        >>> from flowkit.spatial import CPAB
+        >>> family = CPAB(cells=(2, 4))
+        >>> family(torch.zeros(8, family.num_params))
+        CPABMap(batch_size=8, ndim=2)
     """
 
     def __init__(self, ndim: int, num_params: int) -> None:

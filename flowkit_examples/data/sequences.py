@@ -49,6 +49,15 @@ class Images(_Items):
             an array, or page 3 of a TIFF stack, is ``faces.npy[3]``.
         shape: ``(C, H, W)``.
         skipped: The damaged files that were left out.
+
+    Example:
+        >>> import tempfile
+        >>> from flowkit_examples.data import read_images
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.save(f"{folder}/a.npy", np.zeros((2, 32, 32, 3), np.uint8))
+        ...     images = read_images(f"{folder}/a.npy", size=16)
+        >>> images.names, images.shape
+        (['a.npy[0]', 'a.npy[1]'], (3, 16, 16))
     """
 
     def __init__(self, entry: Entry, files: Sequence[str]) -> None:
@@ -73,6 +82,15 @@ class Clips(_Items):
         shape: The shape of one frame: ``(C, H, W)`` for video, and otherwise ``(D,)``.
         fps: The median frame rate of the sources, or None if none of them has one.
         skipped: The damaged files that were left out.
+
+    Example:
+        >>> import tempfile
+        >>> from flowkit_examples.data import read_clips
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.save(f"{folder}/a.npy", np.zeros((2, 8, 32, 32, 3), np.uint8))
+        ...     clips = read_clips(f"{folder}/a.npy", size=16)
+        >>> clips.names, clips.shape
+        (['a.npy[0]', 'a.npy[1]'], (3, 16, 16))
     """
 
     def __init__(self, entry: Entry, files: Sequence[str], frames: int | None) -> None:
