@@ -51,8 +51,8 @@ PUBLISHED = {
         (-68.26, -70.49, 0.38),
     ],
 }
-# About nine minutes of one core for C-VITAE, the slowest model.
-STEPS = {"mnist": 10_000, "bodies": 4_800, "dsprites": 4_000}
+# About nine minutes of one core for C-VITAE, the slowest model; on dSprites, about five.
+STEPS = {"mnist": 10_000, "bodies": 4_800, "dsprites": 2_400}
 SEEDS = ("mnist-c-vitae", "mnist-c-vitae-seed1", "mnist-c-vitae-seed2")
 TWO_AND_TWO = "mnist-c-vitae-2+2"
 RUNS = {

@@ -121,8 +121,8 @@ def test_procedural_sprites_follow_the_published_order():
     images = sprites.images(rows)
     x, y, angle = moments(images)
     assert images.unique().tolist() == [0, 1]
-    assert x[1] - x[0] > 30 and abs(y[1] - y[0]) < 0.5
-    assert y[2] - y[0] > 15 and abs(x[2] - x[0]) < 0.5
+    assert (x[1] - x[0], y[1] - y[0]) == pytest.approx((31, 0), abs=1e-3)
+    assert (x[2] - x[0], y[2] - y[0]) == pytest.approx((0, 15), abs=1e-3)
     assert (images[0].sum() / images[3].sum()).item() == pytest.approx(4, rel=0.1)
     assert angle[4].item() == pytest.approx(45, abs=2)
     assert sprites.factors()["x"][rows].tolist() == [0, 31, 0, 0, 9]
