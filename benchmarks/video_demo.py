@@ -4,11 +4,11 @@ Finished seeds are not trained again, and a broken one resumes.
 """
 
 import json
-import shutil
 import statistics
 from pathlib import Path
 
 import torch
+from PIL import Image, ImageSequence
 
 from flowkit_examples import cnf_video, files, launch
 from flowkit_examples.data.moving_sprites import MovingSprites
@@ -25,10 +25,21 @@ def scores_of(seed: int) -> dict[str, float]:
             ["train", "--seed", str(seed), "--out", str(out), *["--resume"] * out.exists()]
         )
     if seed == SEEDS[0]:
-        shutil.copy(out / "swaps.gif", SWAPS)
+        enlarge(out / "swaps.gif", SWAPS)
     return flattened(json.loads((out / "metrics.json").read_text())) | {
         "splices_found": splices_found(cnf_video.load(out))
     }
+
+
+def enlarge(source: Path, target: Path) -> None:
+    """Double the pixels, which a Markdown page would otherwise blur."""
+    with Image.open(source) as gif:
+        size = (2 * gif.width, 2 * gif.height)
+        first, *rest = (
+            f.convert("RGB").resize(size, Image.Resampling.NEAREST)
+            for f in ImageSequence.Iterator(gif)
+        )
+    first.save(target, save_all=True, append_images=rest, duration=160, loop=0)
 
 
 def splices_found(model: cnf_video.VideoModel, count: int = 500) -> float:
