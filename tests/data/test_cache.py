@@ -1,3 +1,4 @@
+import gc
 import os
 import resource
 import shutil
@@ -51,7 +52,8 @@ def assert_right(clips, folder):
 
 
 def in_processes(count, job):
-    processes = [get_context("fork").Process(target=job) for _ in range(count)]
+    gc.collect()  # A child that frees an earlier test's FFmpeg objects waits for their threads.
+    processes = [get_context("fork").Process(target=job, daemon=True) for _ in range(count)]
     for process in processes:
         process.start()
     for process in processes:
