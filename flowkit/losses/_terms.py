@@ -75,7 +75,7 @@ def gaussian_log_likelihood(
 
 
 def kl(q: Distribution, p: Density, *, generator: torch.Generator | None = None) -> Tensor:
-    r"""Compute :math:`\mathrm{KL}(q \,\|\, p) = \mathbb{E}_q[\log q(z) - \log p(z)]`.
+    r"""Compute :math:`\mathrm{KL}(q \parallel p) = \mathbb{E}_q[\log q(z) - \log p(z)]`.
 
     It is exact when ``p`` is Gaussian. Otherwise it is an unbiased estimate from one draw
     :math:`z = \mu + \sigma \epsilon`. Both work from :math:`\log \sigma`, so gradients stay finite

@@ -13,7 +13,7 @@ from flowkit_examples.align.series import Series
 from flowkit_examples.align.sources import BUILT_IN, Source
 from flowkit_examples.errors import InputError
 from flowkit_examples.training.loop import Stage, fit
-from flowkit_examples.training.options import TrainOptions, flag, require_positive
+from flowkit_examples.training.options import TrainOptions, require_at_most, require_positive
 from flowkit_examples.training.run import Run
 
 # A warp has few cells, so a longer series says no more about it.
@@ -55,9 +55,7 @@ class Options(Source, TrainOptions):
         require_positive(self, "stiffness", "separation", "jitter", or_zero=True)
         if self.cells < 2:
             raise InputError(f"expected --cells to be at least 2, got {self.cells}")
-        for name, limit in _LIMITS.items():
-            if (value := getattr(self, name)) > limit:
-                raise InputError(f"expected {flag(name)} to be at most {limit}, got {value}")
+        require_at_most(self, _LIMITS)
 
 
 def train(run: Run[Options], series: Series) -> Aligner:

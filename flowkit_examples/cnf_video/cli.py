@@ -247,7 +247,7 @@ class Sample(_Draws):
     def run(self) -> None:
         out, model = self.output("sample", self.count), self.model
         keep = self.keep or ("past" if self.data else "nothing")
-        generator = torch.Generator().manual_seed(self.seed)
+        generator = torch.Generator().manual_seed(self.seed % 2**64)
         static = model.sample_static(self.count, generator=generator)
         dynamic = model.sample_dynamic(self.count, self.length(), generator=generator)
         lengths, fps = None, self.trained.fps

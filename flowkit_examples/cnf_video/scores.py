@@ -29,7 +29,7 @@ def swap_scores(
     seed: int = 0,
 ) -> dict[str, Any]:
     """Give each clip's λ another clip's f, or a code from a prior, and measure what comes out."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed % 2**64)
     clips = clips[spread(len(clips), MAX_CLIPS)]
     clips = clips[torch.randperm(len(clips), generator=generator)]
     seen = _observe(model, data, clips, judge, generator)

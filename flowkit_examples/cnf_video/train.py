@@ -12,10 +12,19 @@ from flowkit_examples.cnf_video.report import write_report
 from flowkit_examples.cnf_video.score_tables import format_scores
 from flowkit_examples.cnf_video.scores import flow_scores, swap_scores
 from flowkit_examples.cnf_video.stages import train_model
-from flowkit_examples.training.options import TrainOptions, require_positive
+from flowkit_examples.errors import InputError
+from flowkit_examples.training.options import TrainOptions, require_at_most, require_positive
 from flowkit_examples.training.run import Run, training_run
 
 T = TypeVar("T")
+
+_MAX_WIDTH = 2048
+_LIMITS = {
+    **dict.fromkeys(("latents", "static", "hidden"), _MAX_WIDTH),
+    **dict.fromkeys(("frames", "batch_size", "autoencoder_batch_size"), 4096),
+    "layers": 64,
+    "size": 512,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +54,8 @@ class Train(Recipe, Reading, TrainOptions, _Plan):
     built_in: ClassVar[tuple[str, ...]] = BUILT_IN
 
     def run(self) -> None:
-        require_positive(self, "steps", "autoencoder_steps", "batch_size", "learning_rate")
-        require_positive(self, "latents", "static", "layers", "hidden", "size", "frames", "fps")
-        require_positive(self, "autoencoder_batch_size")
+        require_positive(self, "steps", "autoencoder_steps", "learning_rate", "fps", *_LIMITS)
+        require_at_most(self, _LIMITS | {"memory": _MAX_WIDTH})
         require_positive(self, "memory", "beta", "agreement", "noise", or_zero=True)
         with training_run(self, APPLICATION) as run:
             _train(run)
@@ -56,6 +64,11 @@ class Train(Recipe, Reading, TrainOptions, _Plan):
 def _train(run: Run[Train]) -> None:
     options = run.options
     data = open_for_training(options.data, _part(Reading, options))
+    if data.clips.shape[-1] > _MAX_WIDTH:
+        raise InputError(
+            f"expected at most {_MAX_WIDTH} values in a time step, but {options.data} has "
+            f"{data.clips.shape[-1]}; check --layout, or reduce the vectors first"
+        )
     train, test = data.split()
     config = ModelConfig(
         data.kind, data.clips.shape, int(data.lengths.max()), _part(Recipe, options)

@@ -59,6 +59,12 @@ def require_positive(options: Any, *names: str, or_zero: bool = False) -> None:
             raise InputError(f"expected {flag(name)} to be {expected}, got {value}")
 
 
+def require_at_most(options: Any, limits: dict[str, int]) -> None:
+    for name, limit in limits.items():
+        if (value := getattr(options, name) or 0) > limit:
+            raise InputError(f"expected {flag(name)} to be at most {limit}, got {value}")
+
+
 def to_stored(options: TrainOptions) -> dict[str, Any]:
     """Give the flags as JSON values, with paths made absolute so that they hold from anywhere."""
     values = {k: v for k, v in dataclasses.asdict(options).items() if k not in _PER_CALL}

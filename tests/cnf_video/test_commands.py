@@ -176,6 +176,24 @@ def test_a_mistake_gets_one_line(run, tmp_path, monkeypatch, capsys, flags, mess
     assert message in line
 
 
+def test_sizes_past_the_limits_are_refused(tmp_path, capsys):
+    np.save(tmp_path / "wide.npy", np.zeros((2, 3, 2049), "f4"))
+    for flags in (["--size", 513], ["--frames", 10**9], ["--data", tmp_path / "wide.npy"]):
+        with pytest.raises(SystemExit, match="2"):
+            command("train", "--out", tmp_path / "run", *flags)
+        assert "at most" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_one_short_clip_is_enough_and_the_report_says_it_was_seen(tmp_path, frames):
+    write_video(tmp_path / "a.mp4", moving_bar(frames, np.ones(3), 0))
+    command("train", "--data", tmp_path / "a.mp4", "--out", tmp_path / "run", *BRIEF)
+    assert "these are the training clips" in (tmp_path / "run" / "report.html").read_text()
+    for name, out in ("sample", "a.gif"), ("score", "a.csv"):
+        command(name, tmp_path / "run", "--data", tmp_path / "a.mp4", "--out", tmp_path / out)
+    assert len((tmp_path / "a.csv").read_text().splitlines()) == 1 + frames
+
+
 def test_resume_refuses_other_data(run, videos, capsys):
     with pytest.raises(SystemExit, match="2"):
         command("train", "--resume", "--out", run, "--data", videos / "=a.mp4")

@@ -133,7 +133,7 @@ class CPAB(Family):
 
     @property
     def vertices(self) -> Tensor:
-        """The free vertices, ``(V, ndim)``: corners before centres, x varying fastest."""
+        """The free vertices, ``(V, ndim)``, with corners before centres and x varying fastest."""
         return torch.tensor(self._mesh.vertices, dtype=self._like.dtype, device=self._like.device)
 
     @uncompiled
