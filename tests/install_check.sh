@@ -10,7 +10,7 @@ fresh() {
     rm -rf env runs
     "${PYTHON:-python3}" -m venv env
 }
-install() { env/bin/pip install -q -c "${CONSTRAINTS:-$root/constraints.txt}" "$@"; }
+install() { env/bin/pip install -q --no-compile -c "${CONSTRAINTS:-$root/constraints.txt}" "$@"; }
 main_job() {
     env/bin/flowkit-video train --steps 20 --autoencoder-steps 20 --size 16 --frames 4
     test -s runs/video-1/report.html
@@ -47,6 +47,6 @@ env/bin/flowkit-align train --steps 5
 
 echo "== A git URL"
 fresh
-install "flowkit[examples] @ git+file://$root"
+install "flowkit[examples] @ git+file://localhost$root"
 main_job
 echo "Every install works."

@@ -31,8 +31,8 @@ def write_report(
     report = Report(
         "What stays and what moves",
         f"{Path(run.options.data).absolute().name}: {len(data.lengths):,} clips of up to "
-        f"{model.config.frames} frames, each {frame}. A clip is split into a static code f and a "
-        f"dynamic code λ for each frame. {seen}",
+        f"{model.config.frames} frames, each of {frame} values. A clip is split into a static "
+        f"code f and a dynamic code λ for each frame. {seen}",
     )
     report.picture(
         "Swaps",
