@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.vitae_runs import IMAGES, RESULTS, Scores, markdown, measure, stored
-from flowkit_examples import files
+from benchmarks.pages import IMAGES, markdown, publish
+from benchmarks.vitae_runs import Scores, measure, stored
 from flowkit_examples.training.pictures import save_figure
 from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.datasets import ImageSet
@@ -58,9 +58,8 @@ def main() -> None:
         for title, values in elbos.items()
     ]
     table = markdown(["learning rate", *(f"{rate:g}" for rate in RATES)], rows)
-    files.write_bytes(RESULTS / "vitae_affine.md", table.encode())
+    publish("vitae-results.md", "affine", table)
     save_figure(IMAGES / "vitae-affine.png", plot(elbos))
-    print(table)
 
 
 if __name__ == "__main__":

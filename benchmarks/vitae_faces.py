@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from benchmarks.vitae_runs import IMAGES, RESULTS, RUNS, Scores, markdown, measure, stored
-from flowkit_examples import files
+from benchmarks.pages import IMAGES, markdown, publish
+from benchmarks.vitae_runs import RUNS, Scores, measure, stored
 from flowkit_examples.training.pictures import save_image
 from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.datasets import ImageSet
@@ -64,8 +64,7 @@ def main() -> None:
     header = ["batch", "CPU seconds a step", "RMS error", "RMS error of the mean face"]
     figures = [run["cpu_seconds"] / run["steps"], run["error"], run["error_of_the_mean_face"]]
     table = markdown(header, [[run["batch_size"], *(f"{figure:.3f}" for figure in figures)]])
-    files.write_bytes(RESULTS / "vitae_faces.md", table.encode())
-    print(table)
+    publish("vitae-results.md", "faces", table)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,12 @@
 
 import dataclasses
 import json
-import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.pages import RESULTS
 from flowkit_examples import files
 from flowkit_examples.errors import NotFiniteError
 from flowkit_examples.training.run import training_run
@@ -16,8 +16,6 @@ from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.datasets import ImageSet
 from flowkit_examples.vitae.training import Options, train
 
-RESULTS = Path(__file__).parent / "results"
-IMAGES = Path(__file__).parents[1] / "docs" / "images"
 RUNS = Path("runs", "vitae-benchmarks")
 
 Scores = dict[str, Any]
@@ -50,9 +48,3 @@ def measure(name: str, options: Options, score: Callable[[Autoencoder, ImageSet]
     stage = options.stage(data)
     budget = {"steps": stage.steps, "batch_size": stage.batch_size, "cpu_seconds": round(seconds)}
     files.write_json(RESULTS / "vitae" / f"{name}.json", budget | scores)
-
-
-def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    table = "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
-    return re.sub(r" -(?=\d)", " −", table)

@@ -11,8 +11,8 @@ import argparse
 from fnmatch import fnmatch
 from statistics import mean
 
-from benchmarks.vitae_runs import RESULTS, Scores, markdown, measure, stored
-from flowkit_examples import files
+from benchmarks.pages import markdown, publish
+from benchmarks.vitae_runs import Scores, measure, stored
 from flowkit_examples.vitae.evaluation import evaluate
 from flowkit_examples.vitae.training import Options
 
@@ -51,8 +51,8 @@ PUBLISHED = {
         (-68.26, -70.49, 0.38),
     ],
 }
-# About nine minutes of one core for C-VITAE, the slowest model; on dSprites, about five.
-STEPS = {"mnist": 10_000, "bodies": 4_800, "dsprites": 2_400}
+# About nine minutes of one core for C-VITAE, the slowest model.
+STEPS = {"mnist": 10_000, "bodies": 4_800, "dsprites": 4_800}
 SEEDS = ("mnist-c-vitae", "mnist-c-vitae-seed1", "mnist-c-vitae-seed2")
 TWO_AND_TWO = "mnist-c-vitae-2+2"
 RUNS = {
@@ -131,10 +131,9 @@ def main() -> None:
             parser.error(f"no run matches {pattern!r}")
         for name in names:
             measure(name, RUNS[name], evaluate)
-    tables = {data: comparison(data) for data in PUBLISHED} | {"C-VITAE on mnist": digits()}
-    text = "\n".join(f"## {title}\n\n{table}" for title, table in tables.items())
-    files.write_bytes(RESULTS / "vitae_table.md", text.encode())
-    print(text)
+    for data in PUBLISHED:
+        publish("vitae-results.md", data, comparison(data))
+    publish("vitae-results.md", "codes", digits())
 
 
 if __name__ == "__main__":

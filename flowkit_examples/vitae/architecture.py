@@ -43,6 +43,7 @@ class Architecture:
     appearance: int = 2
     perspective: int = 4
     cells: tuple[int, int] = (2, 4)
+    stiffness: float = 0.0
 
     def build(self) -> Autoencoder:
         """Make the model. A baseline is widened until it has as many parameters as VITAE."""
@@ -67,7 +68,7 @@ class Architecture:
 
     def _vitae(self, name: str, family: spatial.Family) -> Autoencoder:
         networks = NETWORKS[self.networks](self.shape)
-        return VITAES[name](networks, family, self.appearance, self.perspective)
+        return VITAES[name](networks, family, self.appearance, self.perspective, self.stiffness)
 
     def _vae(self, width: float) -> Autoencoder:
         networks = NETWORKS[self.networks](self.shape, width)

@@ -29,6 +29,8 @@ class UnconditionalVITAE(Autoencoder):
         family: Any 2-D family of :mod:`flowkit.spatial`.
         appearance: The dimensions of :math:`z_A`.
         perspective: The dimensions of :math:`z_P`.
+        stiffness: A price on theta's mean square, for each value of an image. It is no part of the
+            ELBO. Without it, a flexible warp paints a large image by stretching a few pixels.
 
     Example:
         >>> from flowkit.spatial import AffineExpm
@@ -42,10 +44,15 @@ class UnconditionalVITAE(Autoencoder):
     title = "U-VITAE"
 
     def __init__(
-        self, networks: Networks, family: Family, appearance: int = 2, perspective: int = 4
+        self,
+        networks: Networks,
+        family: Family,
+        appearance: int = 2,
+        perspective: int = 4,
+        stiffness: float = 0.0,
     ) -> None:
         super().__init__(networks.shape, appearance, perspective)
-        self.family = family
+        self.family, self.stiffness = family, stiffness
         self.appearance_encoder = networks.encoder(2 * appearance)
         self.perspective_encoder = networks.encoder(2 * perspective)
         self.appearance_decoder = networks.decoder(appearance)
@@ -61,8 +68,12 @@ class UnconditionalVITAE(Autoencoder):
         log_likelihood = bernoulli_log_likelihood(logits, images)
         appearance_kl, perspective_kl = appearance.kl(), perspective.kl()
         beta = warmup(progress, duration=KL_WARMUP)
+        total = elbo(log_likelihood, appearance_kl, perspective_kl, beta=beta).loss
+        if self.stiffness:
+            strain = self._theta(perspective.value).square().mean()
+            total = total + self.stiffness * images[0].numel() * strain
         return Loss(
-            elbo(log_likelihood, appearance_kl, perspective_kl, beta=beta).loss,
+            total,
             log_likelihood=log_likelihood,
             appearance_kl=appearance_kl,
             perspective_kl=perspective_kl,
@@ -74,12 +85,14 @@ class UnconditionalVITAE(Autoencoder):
 
     def transform(self, perspective: Tensor) -> Diffeomorphism:
         """Return the transforms that codes ``(B, P)`` stand for: canonical frame to image."""
-        theta = self.perspective_decoder(perspective).to(perspective.dtype)
-        return self.family(THETA_SCALE * theta)
+        return self.family(self._theta(perspective))
 
     def canonicalize(self, images: Tensor) -> Tensor:
         """Return the images ``(B, C, H, W)`` themselves, with their perspective undone."""
         return warp(images, self.transform(self.encode(images)[1]).inv)
+
+    def _theta(self, perspective: Tensor) -> Tensor:
+        return THETA_SCALE * self.perspective_decoder(perspective).to(perspective.dtype)
 
     def _infer(self, images: Tensor, noise: Tensor) -> tuple[Draw, Draw, Diffeomorphism]:
         appearance_noise, perspective_noise = noise.split(list(self.sizes), dim=1)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flowkit_examples.errors import InputError, NotFiniteError
 from flowkit_examples.training.loop import Stage, fit
-from flowkit_examples.training.options import TrainOptions, flag, require_positive
+from flowkit_examples.training.options import TrainOptions, require_at_most, require_positive
 from flowkit_examples.training.run import Run
 from flowkit_examples.vitae.architecture import Architecture, ModelName, NetworkName, TransformName
 from flowkit_examples.vitae.autoencoder import Autoencoder
@@ -55,6 +55,8 @@ class Options(Reading, TrainOptions):
     """The perspective: one of three affine families, or cpab. None: cpab for bodies, else expm."""
     cells: tuple[int, int] = (2, 4)
     """The cells of cpab, across and down."""
+    stiffness: float | None = None
+    """The price on large warps. None: 0.1 for cpab on your own images, else 0."""
     networks: NetworkName | None = None
     """None: mlp up to 4096 values an image, else conv."""
     appearance: int = 2
@@ -70,9 +72,8 @@ class Options(Reading, TrainOptions):
 
     def check(self) -> None:
         require_positive(self, "steps", "learning_rate", *LIMITS)
-        for name, limit in LIMITS.items():
-            if (value := getattr(self, name) or 0) > limit:
-                raise InputError(f"expected {flag(name)} to be at most {limit}, got {value}")
+        require_positive(self, "stiffness", or_zero=True)
+        require_at_most(self, LIMITS)
         if not all(1 <= count <= MAX_CELLS for count in self.cells):
             raise InputError(f"expected --cells from 1 to {MAX_CELLS} each, got {self.cells}")
         if self.size is not None and not (len(self.size) in (1, 2) and max(self.size) <= MAX_SIDE):
@@ -93,6 +94,7 @@ class Options(Reading, TrainOptions):
                 f"expected at most {MLP_MAX_VALUES:,} values an image for mlp, got {values:,}; "
                 "use --networks conv or a smaller --size"
             )
+        stiffness = 0.1 if (data.kind, self.transform) == ("files", "cpab") else 0.0
         return Architecture(
             data.shape,
             self.model,
@@ -101,6 +103,7 @@ class Options(Reading, TrainOptions):
             self.appearance,
             self.perspective,
             self.cells,
+            stiffness if self.stiffness is None else self.stiffness,
         )
 
     def stage(self, data: ImageSet) -> Stage:

@@ -190,3 +190,13 @@ def test_wrong_inputs_say_what_was_expected():
         ValueError, match=r"appearance of shape \(B, 2\).*got \(3, 4\) and \(3, 2\)"
     ):
         model.decode(torch.zeros(3, 4), torch.zeros(3, 2))
+
+
+def test_stiffness_charges_for_theta_and_leaves_the_terms_alone():
+    model, images = ConditionalVITAE(SMALL, AffineExpm()), torch.rand(3, 1, 6, 5)
+    model.perspective_decoder[-1].bias.data.fill_(2.0)
+    free = model.loss(images, generator=seeded())
+    model.stiffness = 0.5
+    stiff = model.loss(images, generator=seeded())
+    assert (stiff.total - free.total).item() == pytest.approx(0.5 * 30 * 0.2**2, abs=1e-4)
+    torch.testing.assert_close(stiff.terms, free.terms)
