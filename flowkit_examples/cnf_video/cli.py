@@ -103,11 +103,11 @@ class Evaluate(_UsesRun):
                 f"expected --dynamic to name columns of --labels ({', '.join(data.factors)}), "
                 f"got {unknown[0]!r}"
             )
-        referee = None
+        referee, dynamic = None, (*self.dynamic, *data.dynamic)
         if data.factors:
             train, clips = data.split()
             referee = judge.judge_for(data, train, self.judge_steps, self.folder, "cpu")
-        scores = swap_scores(self.model, data, clips, referee, self.dynamic, self.seed)
+        scores = swap_scores(self.model, data, clips, referee, dynamic, self.seed)
         scores |= flow_scores(self.model, data, clips)
         print(format_scores(scores))
         if self.out:

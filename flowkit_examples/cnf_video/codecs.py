@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowkit.losses import bernoulli_log_likelihood, gaussian_log_likelihood
+from flowkit_examples.cnf_video.centring import Centring
 from flowkit_examples.training.loop import Loss
 
 # Noise makes neighbouring latents decode alike, and the norm's price stops the encoder from
@@ -61,9 +62,12 @@ class NoisyAutoencoder(Codec):
     def log_likelihood(self, latents: Tensor, frames: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def perturbed(self, latents: Tensor, generator: torch.Generator) -> Tensor:
+        return with_noise(latents, _LATENT_NOISE, generator)
+
     def loss(self, frames: Tensor, *, progress: float, generator: torch.Generator) -> Loss:
         latents = self.encode(frames).float()
-        error = -self.log_likelihood(with_noise(latents, _LATENT_NOISE, generator), frames)
+        error = -self.log_likelihood(self.perturbed(latents, generator), frames)
         norm = latents.square().sum(1)
         return Loss((error + _NORM_WEIGHT * norm).mean(), reconstruction=error, latent_norm=norm)
 
@@ -75,8 +79,9 @@ class ImageAutoencoder(NoisyAutoencoder):
     is no batch norm, so a frame's latent and gradient do not depend on the rest of its batch.
     """
 
-    def __init__(self, channels: int, size: int, latents: int) -> None:
+    def __init__(self, channels: int, size: int, latents: int, may_centre: bool = True) -> None:
         super().__init__()
+        self.centring, self.may_centre = Centring(channels, size), may_centre and latents > 2
         halvings = max(math.ceil(math.log2(size / (4 * _PATCH))), 0)
         stride = _PATCH * 2**halvings
         side, widths = math.ceil(size / stride), [32] + [64] * halvings
@@ -98,10 +103,22 @@ class ImageAutoencoder(NoisyAutoencoder):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def initialize(self, frames: Tensor) -> None:
+        if self.may_centre:
+            self.centring.initialize(frames)
         brightness = frames.mean((0, 2, 3)).logit(1e-2)
         self.get_parameter("output.bias").data.copy_(brightness.repeat_interleave(_PATCH**2))
 
     def encode(self, frames: Tensor) -> Tensor:
+        if not self.centring.used:
+            return self._encode(frames)
+        place = self.centring.place(frames)
+        return torch.cat([place, self._encode(self.centring.moved(frames, -place))[:, 2:]], 1)
+
+    def perturbed(self, latents: Tensor, generator: torch.Generator) -> Tensor:
+        exact = 2 if self.centring.used else 0  # Noise on the place would only teach it to blur.
+        return torch.cat([latents[:, :exact], super().perturbed(latents[:, exact:], generator)], 1)
+
+    def _encode(self, frames: Tensor) -> Tensor:
         if extra := self.padded_size - self.size:
             frames = F.pad(frames, (0, extra, 0, extra), mode="replicate")
         return self.encoder(frames.contiguous(memory_format=torch.channels_last))
@@ -113,6 +130,12 @@ class ImageAutoencoder(NoisyAutoencoder):
         return bernoulli_log_likelihood(self._logits(latents), frames)
 
     def _logits(self, latents: Tensor) -> Tensor:
+        if not self.centring.used:
+            return self._draw(latents)
+        centred = self._draw(F.pad(latents[:, 2:], (2, 0)))
+        return self.centring.moved(centred.to(latents.dtype), latents[:, :2].detach())
+
+    def _draw(self, latents: Tensor) -> Tensor:
         logits = F.pixel_shuffle(self.output(self.decoder(latents)), _PATCH)
         return logits[..., : self.size, : self.size].contiguous()
 

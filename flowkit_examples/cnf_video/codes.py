@@ -1,7 +1,6 @@
 """The paper's model of latent sequences (its figure 3), and the prior over finished motions."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -17,66 +16,50 @@ from flowkit.flows import (
     RecurrentCoupling,
     SequenceFlow,
 )
-from flowkit.losses import agreement_penalty, elbo, kl, warmup
+from flowkit.losses import agreement_penalty, elbo, gaussian_log_likelihood, kl, warmup
 from flowkit.posteriors import AggregatedEncoder
 from flowkit_examples.cnf_video.codecs import dense, with_noise
+from flowkit_examples.cnf_video.padding import real_frames
+from flowkit_examples.cnf_video.recipe import Recipe
+from flowkit_examples.cnf_video.rhythm import RhythmPrior
 from flowkit_examples.training.loop import Loss
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """The sizes and weights that a user may choose."""
-
-    latents: int = 16
-    """The width of a frame's latent, and so of its dynamic code. Vectors keep their own."""
-    static: int = 8
-    """The width of the static code."""
-    layers: int = 4
-    """The number of LSTM couplings."""
-    hidden: int = 128
-    """The width of each coupling's MLP."""
-    memory: int = 16
-    """The width of each coupling's LSTM."""
-    beta: float = 0.03
-    """The weight of the static KL against the likelihood: the paper's beta / alpha."""
-    agreement: float = 2.0
-    """The weight of the penalty that keeps motion out of the static code. 0 is the paper's loss."""
-    noise: float = 0.1
-    """The noise on the latents that the flow is fitted to."""
 
 
 class StaticDynamicFlow(nn.Module):
     """A static code f from all the frames, and a flow, given f, to the dynamic codes λ."""
 
-    def __init__(self, features: int, recipe: Recipe) -> None:
+    def __init__(self, features: int, recipe: Recipe, of_sound: bool = False) -> None:
         super().__init__()
-        self.recipe = recipe
+        self.features, self.recipe = features, recipe
         net = dense(features, 128, 128, 2 * recipe.static)
         net.get_parameter("4.bias").data[recipe.static :] = -4.0  # Scales start at e^-2.
         self.static_encoder = AggregatedEncoder(net)
-        # There is no autoregressive layer: it could read who is moving from the frames before,
-        # and f would then not be needed.
+        # There is no autoregressive layer, and LSTMs are few and narrow: they can read who is
+        # moving from the frames before, and f is then not needed.
         sizes = features, recipe.static, recipe.hidden
         layers = [ActNorm(features), ConditionalAffine(*sizes)]
         for index in range(recipe.layers):
-            coupling = RecurrentCoupling(*sizes, flip=index % 2 == 1, memory_features=recipe.memory)
+            memory = recipe.memory if index >= recipe.layers - (recipe.lstms or 0) else 0
+            coupling = RecurrentCoupling(*sizes, flip=index % 2 == 1, memory_features=memory)
             layers += [InvertibleLinear(features), coupling]
         self.flow = SequenceFlow(Chain(layers), features)
         self.prior = FlowPrior(recipe.static, layers=2)
+        self.rhythm = None if recipe.paper_loss else RhythmPrior(features, 128, of_sound)
 
     def loss(
         self, x: Tensor, lengths: Tensor | None, *, progress: float, generator: torch.Generator
     ) -> Loss:
-        """The paper's equation 12 plus the agreement penalty, for each frame of the batch."""
+        """The paper's equation 12, with the rhythm and the agreement penalty, for each frame."""
         posterior = self.static_encoder(x, lengths=lengths)
         shuffled = posterior.rsample_shuffled(generator=generator)
         noisy = with_noise(x, self.recipe.noise, generator)
-        log_likelihood = self.flow.log_prob(noisy, shuffled, lengths=lengths)
+        log_likelihood = self._log_likelihood(noisy, shuffled, lengths, generator)
         static_kl = kl(posterior.aggregate, self.prior, generator=generator)
         frames, mean = posterior.frames.base_dist, posterior.aggregate.mean
         disagreement = agreement_penalty(frames.loc, frames.scale, mean, lengths=lengths)
         # Brought in from the start, the penalty empties f before it has learned shape and size.
         gamma = self.recipe.agreement * warmup(progress, start=0.3, duration=0.4, power=2)
+        gamma *= not self.recipe.paper_loss
         objective = elbo(log_likelihood, static_kl, disagreement, beta=(self.recipe.beta, gamma))
         return Loss(
             objective.loss / x.shape[1],
@@ -101,8 +84,21 @@ class StaticDynamicFlow(nn.Module):
         q = self.static_encoder(x, lengths=lengths).aggregate
         static = q.mean + q.stddev * with_noise(torch.zeros_like(q.mean), 1.0, generator)
         noisy = with_noise(x, self.recipe.noise, generator)
-        log_likelihood = self.flow.log_prob(noisy, static, lengths=lengths)
+        log_likelihood = self._log_likelihood(noisy, static, lengths, generator)
+        if self.rhythm is not None:
+            log_likelihood = log_likelihood - self.rhythm.price(noisy, real_frames(x, lengths))
         return elbo(log_likelihood, kl(q, self.prior, generator=generator)).bound
+
+    def _log_likelihood(
+        self, x: Tensor, static: Tensor, lengths: Tensor | None, generator: torch.Generator
+    ) -> Tensor:
+        if self.rhythm is None:
+            return self.flow.log_prob(x, static, lengths=lengths)
+        real = real_frames(x, lengths)
+        mean = self.rhythm(x, real, generator)
+        # The layers are causal, so the padding changes no real frame, and needs no packed LSTM.
+        dynamic, logdet, _ = self.flow.transform.forward_frames(x, static)
+        return gaussian_log_likelihood(mean, dynamic, 1.0, lengths=lengths) + (logdet * real).sum(1)
 
 
 class MotionPrior(nn.Module):

@@ -13,7 +13,9 @@ from flowkit_examples.data import read_clips
 from flowkit_examples.data.audio import read_spectrograms
 from flowkit_examples.data.kinds import Kind, kind_of
 from flowkit_examples.data.labels import read_labels
+from flowkit_examples.data.lpc import LpcSprites, holds_sheets
 from flowkit_examples.data.moving_sprites import MovingSprites
+from flowkit_examples.data.mpi3d import ArmClips, find_mpi3d
 from flowkit_examples.data.sequences import Clips
 from flowkit_examples.data.split import split
 from flowkit_examples.data.vectors import read_vectors
@@ -50,10 +52,13 @@ class Reading:
 
 @dataclass
 class Dataset:
-    clips: Clips | MovingSprites
+    clips: Clips | MovingSprites | LpcSprites | ArmClips
     kind: Kind
     factors: dict[str, Tensor] = field(default_factory=dict)
     """Each clip's class for each factor. Only the judge and the scores read them."""
+    dynamic: tuple[str, ...] = ()
+    """The factors that describe the motion."""
+    test_fraction: float = 0.2
 
     def __post_init__(self) -> None:
         self.lengths = torch.tensor(self.clips.lengths)
@@ -61,7 +66,7 @@ class Dataset:
 
     def split(self) -> tuple[Tensor, Tensor]:
         """The clips for training and for testing. The split is the same for every seed."""
-        train, test = split(self.clips.sources)
+        train, test = split(self.clips.sources, test_fraction=self.test_fraction)
         return torch.tensor(train), torch.tensor(test)
 
     def frames(self, indices: Tensor) -> Tensor:
@@ -153,6 +158,12 @@ def open_dataset(data: str, reading: Reading, like: Sequence[int] | None = None)
             f"expected --data to be a file, a folder or one of {', '.join(BUILT_IN)}, "
             f"but {data or repr(data)} does not exist"
         )
+    if holds_sheets(Path(data)):
+        cast = LpcSprites(Path(data), size or 64)
+        return Dataset(cast, "video", dict(cast.factors), cast.dynamic, cast.test_fraction)
+    if stored := find_mpi3d(Path(data)):
+        arm = ArmClips(stored, _PROCEDURAL_CLIPS, reading.frames or 8, size or 64)
+        return Dataset(arm, "video", dict(arm.factors))
     kind = "video" if like and len(like) == 3 else kind_of(data, layout=reading.layout)
     common: dict[str, Any] = {"frames": reading.frames, "skip_damaged": reading.skip_damaged}
     if kind == "audio":

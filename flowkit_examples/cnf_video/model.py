@@ -7,14 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from flowkit_examples.cnf_video.baselines import BASELINES, DSVAE, DynamicPrior
 from flowkit_examples.cnf_video.codecs import (
     Codec,
     ImageAutoencoder,
     SpectrumAutoencoder,
     Standardizer,
 )
-from flowkit_examples.cnf_video.codes import MotionPrior, Recipe, StaticDynamicFlow
+from flowkit_examples.cnf_video.codes import MotionPrior, StaticDynamicFlow
+from flowkit_examples.cnf_video.padding import real_frames
+from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.data.kinds import Kind
+from flowkit_examples.errors import InputError
 from flowkit_examples.training.folder import RunFolder
 from flowkit_examples.training.options import from_stored
 
@@ -29,6 +33,9 @@ class ModelConfig:
     frames: int
     """The length of the longest training clip."""
     recipe: Recipe
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "recipe", self.recipe.settled(self.kind, self.shape[-1]))
 
 
 class VideoModel(nn.Module):
@@ -53,14 +60,21 @@ class VideoModel(nn.Module):
         self.config = config
         self.codec: Codec
         features = config.recipe.latents
+        assert features is not None
         if config.kind == "video":
-            self.codec = ImageAutoencoder(config.shape[0], self.size, features)
+            self.codec = ImageAutoencoder(
+                config.shape[0], self.size, features, config.recipe.centre
+            )
         elif config.kind == "audio":
             self.codec = SpectrumAutoencoder(self.size, features)
         else:
             self.codec, features = Standardizer(self.size), self.size
-        self.codes = StaticDynamicFlow(features, config.recipe)
-        self.motion_prior = MotionPrior(features)
+        self.codes: StaticDynamicFlow | DSVAE
+        if config.recipe.model == "flow":
+            self.codes = StaticDynamicFlow(features, config.recipe, config.kind == "audio")
+            self.motion_prior = MotionPrior(features)
+        else:
+            self.codes = BASELINES[config.recipe.model](features, config.recipe)
 
     @property
     def size(self) -> int:
@@ -83,26 +97,34 @@ class VideoModel(nn.Module):
         self, n: int, frames: int, *, generator: torch.Generator | None = None
     ) -> Tensor:
         """Draw ``(n, frames, D)`` dynamic codes from their prior."""
-        no_past = next(self.parameters()).new_zeros(n, 0, self.codes.flow.features)
-        return self.motion_prior.extend(no_past, frames, generator)
+        no_past = next(self.parameters()).new_zeros(n, 0, self.codes.features)
+        return self._dynamic_prior().extend(no_past, frames, generator)
 
     def forecast(
         self, dynamic: Tensor, frames: int, *, generator: torch.Generator | None = None
     ) -> Tensor:
         """Continue dynamic codes ``(B, T, D)`` at random, to ``(B, T + frames, D)``."""
-        return self.motion_prior.extend(dynamic, frames, generator)
+        return self._dynamic_prior().extend(dynamic, frames, generator)
 
     def frame_log_prob(self, videos: Tensor, *, lengths: Tensor | None = None) -> Tensor:
         """Give the log-density of each frame's latent, given f and the past, as ``(B, T)``.
 
         Here f is the median of the frames' own estimates, which one odd frame cannot move.
         """
+        if isinstance(self.codes, DSVAE):
+            raise InputError(
+                f"expected a flow, but this run is a {self.config.recipe.model}, which has no "
+                "density of frames; train with --model flow"
+            )
         x = self._latents(videos, lengths)
         real = real_frames(x, lengths)
         estimates = self.codes.static_encoder(x, lengths=lengths).frames.mean
         static = estimates.masked_fill(~real[..., None], torch.nan).nanmedian(1).values
         dynamic, logdet, _ = self.codes.flow.transform.forward_frames(x, static, lengths=lengths)
         return (self.motion_prior.frame_log_prob(dynamic) + logdet).where(real, 0.0)
+
+    def _dynamic_prior(self) -> MotionPrior | DynamicPrior:
+        return self.codes.dynamic_prior if isinstance(self.codes, DSVAE) else self.motion_prior
 
     def _latents(self, videos: Tensor, lengths: Tensor | None) -> Tensor:
         if videos.shape[2:] != self.config.shape or not videos.is_floating_point():
@@ -135,13 +157,3 @@ def _each_frame(apply: Callable[[Tensor], Tensor], x: Tensor, lengths: Tensor | 
     with torch.autocast(x.device.type, enabled=False):
         results = torch.cat([apply(part) for part in x[real].split(256)])
     return results.new_zeros(*real.shape, *results.shape[1:]).index_put_((real,), results)
-
-
-def real_frames(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Mark the frames of ``(B, T, ...)`` that are not padding, as ``(B, T)``."""
-    if lengths is None:
-        return x.new_ones(x.shape[:2], dtype=torch.bool)
-    lengths = torch.as_tensor(lengths, device=x.device)
-    if lengths.shape != x.shape[:1]:
-        raise ValueError(f"expected lengths of shape ({len(x)},), got {tuple(lengths.shape)}")
-    return torch.arange(x.shape[1], device=x.device) < lengths[:, None]

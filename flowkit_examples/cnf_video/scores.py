@@ -10,7 +10,8 @@ from torch import Tensor
 from flowkit.metrics import judge_scores, probe_accuracy
 from flowkit_examples.cnf_video.dataset import Dataset, spread
 from flowkit_examples.cnf_video.judge import Judge
-from flowkit_examples.cnf_video.model import VideoModel, real_frames
+from flowkit_examples.cnf_video.model import VideoModel
+from flowkit_examples.cnf_video.padding import real_frames
 from flowkit_examples.cnf_video.tracks import track_scores
 from flowkit_examples.data.moving_sprites import MovingSprites, centres
 
@@ -27,21 +28,26 @@ def swap_scores(
     judge: Judge | None,
     dynamic_factors: Sequence[str] = (),
     seed: int = 0,
+    sampled: bool = True,
 ) -> dict[str, Any]:
-    """Give each clip's λ another clip's f, or a code from a prior, and measure what comes out."""
+    """Give each clip's λ another clip's f, and measure what comes out.
+
+    With ``sampled``, each code is also replaced by one from its prior.
+    """
     generator = torch.Generator().manual_seed(seed % 2**64)
     clips = clips[spread(len(clips), MAX_CLIPS)]
     clips = clips[torch.randperm(len(clips), generator=generator)]
-    seen = _observe(model, data, clips, judge, generator)
+    seen = _observe(model, data, clips, judge, generator if sampled else None)
+    changes = _CHANGES if sampled else _CHANGES[:2]
     steps = max(int((data.lengths[clips] - 1).sum()), 1)
     values = int(data.lengths[clips].sum()) * torch.Size(data.clips.shape).numel()
     scores: dict[str, Any] = {
         "clips": len(clips),
         "reconstruction_rmse": (seen["squared_error"].sum() / values).sqrt().item(),
-        "frame_change": {name: seen[f"change/{name}"].sum().item() / steps for name in _CHANGES},
+        "frame_change": {name: seen[f"change/{name}"].sum().item() / steps for name in changes},
     }
     if isinstance(data.clips, MovingSprites):
-        tracks = {name: seen[f"centres/{name}"] for name in ("swapped", *_CHANGES)}
+        tracks = {name: seen[f"centres/{name}"] for name in ("swapped", *changes)}
         scores["tracks"] = track_scores(data.clips, clips, clips.roll(1), tracks, seen["static"])
     if judge is not None:
         sources = [data.clips.sources[clip] for clip in clips.tolist()]
@@ -56,7 +62,11 @@ _CHANGES = ("real", "reconstructed", "new_dynamic")
 
 
 def _observe(
-    model: VideoModel, data: Dataset, clips: Tensor, judge: Judge | None, generator: torch.Generator
+    model: VideoModel,
+    data: Dataset,
+    clips: Tensor,
+    judge: Judge | None,
+    generator: torch.Generator | None,
 ) -> dict[str, Tensor]:
     """Decode a few clips at a time, and keep only one row of figures for each."""
     groups = list(data.in_groups(clips))
@@ -67,12 +77,10 @@ def _observe(
     for group, (static, dynamic), donor in zip(groups, codes, donors, strict=True):
         real, lengths = data.batch(group)
         mask = real_frames(real, lengths)
-        pairs = {
-            "reconstructed": (static, dynamic),
-            "swapped": (donor, dynamic),
-            "new_static": (model.sample_static(len(group), generator=generator), dynamic),
-            "new_dynamic": (static, model.sample_dynamic(*mask.shape, generator=generator)),
-        }
+        pairs = {"reconstructed": (static, dynamic), "swapped": (donor, dynamic)}
+        if generator is not None:
+            pairs["new_static"] = model.sample_static(len(group), generator=generator), dynamic
+            pairs["new_dynamic"] = static, model.sample_dynamic(*mask.shape, generator=generator)
         videos = {name: model.decode(*pair, lengths=lengths) for name, pair in pairs.items()}
         rows["squared_error"].append((videos["reconstructed"] - real).square().flatten(1).sum(1))
         rows["dynamic"].append(_summary(dynamic, mask))
@@ -100,15 +108,12 @@ def _factor_scores(
         return (seen[f"{factor}/judged/{videos}"].argmax(1) == truth).double().mean().item()
 
     def probe(codes: str) -> float | None:
-        if len(set(sources)) < _MIN_CLIPS_TO_PROBE or labels.bincount().topk(1)[0] > 0.8 * len(
-            labels
-        ):
+        lopsided = labels.bincount().max() > 0.8 * len(labels)
+        if lopsided or len(set(sources)) < _MIN_CLIPS_TO_PROBE:
             return None
         return probe_accuracy(seen[codes], labels, groups=sources)
 
-    kept, replaced = ("new_static", "new_dynamic") if is_dynamic else ("new_dynamic", "new_static")
-    variety = judge_scores(seen[f"{factor}/judged/{replaced}"])
-    return {
+    scores = {
         "side": "dynamic" if is_dynamic else "static",
         "follows_static": accuracy("swapped", labels.roll(1)),
         "follows_dynamic": accuracy("swapped"),
@@ -117,6 +122,12 @@ def _factor_scores(
         "chance": (labels.bincount() / len(labels)).square().sum().item(),
         "probe_static": probe("static"),
         "probe_dynamic": probe("dynamic"),
+    }
+    kept, replaced = ("new_static", "new_dynamic") if is_dynamic else ("new_dynamic", "new_static")
+    if f"{factor}/judged/{kept}" not in seen:
+        return scores
+    variety = judge_scores(seen[f"{factor}/judged/{replaced}"])
+    return scores | {
         "kept": accuracy(kept),
         "inception_score": variety.inception_score,
         "intra_entropy": variety.intra_entropy,

@@ -33,7 +33,7 @@ def track_scores(
     scores["quadrant_from_static"] = probe_accuracy(static, 2 * low + right)
     grid_step = (sprites.centre(track.new_ones(())) - sprites.centre(track.new_zeros(()))).item()
     for order, key in enumerate(("speed", "acceleration"), 1):
-        if track.shape[1] > order:
+        if track.shape[1] > order and "new_dynamic" in found:
             scores[key] = {
                 name: found[name].diff(order, 1).norm(dim=-1).mean().item() / grid_step
                 for name in ("real", "new_dynamic")

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from flowkit_examples.cnf_video.codes import Recipe
 from flowkit_examples.cnf_video.dataset import BUILT_IN, Reading, open_for_training
 from flowkit_examples.cnf_video.judge import STEPS, judge_for
 from flowkit_examples.cnf_video.model import APPLICATION, ModelConfig, VideoModel
+from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.cnf_video.report import write_report
 from flowkit_examples.cnf_video.score_tables import format_scores
 from flowkit_examples.cnf_video.scores import flow_scores, swap_scores
@@ -32,12 +32,13 @@ class _Plan:
     data: str = "s-dsprites"
     """s-dsprites, c-dsprites, or a path: videos, frames, arrays, sounds or tables."""
     steps: int | None = None
-    """The flow's steps: by default 25 for each training clip, from 900 to 3600. The motion prior
-    then takes two thirds as many."""
+    """The flow's steps: by default from 900 to 4800, growing with the clips, and at most 2400 if
+    the autoencoder follows a subject. The motion prior then takes as many, up to 1800."""
     batch_size: int = 48
     """The clips in a step of either flow, over all processes."""
     autoencoder_steps: int | None = None
-    """The frame autoencoder's steps: by default 5 for each training frame, from 1500 to 6500."""
+    """The frame autoencoder's steps: by default 5 for each training frame, from 1500 to 6500,
+    or 1500 if it follows a subject."""
     autoencoder_batch_size: int = 32
     """The frames in one of them."""
     learning_rate: float = 1e-2
@@ -56,7 +57,7 @@ class Train(Recipe, Reading, TrainOptions, _Plan):
     def run(self) -> None:
         require_positive(self, "steps", "autoencoder_steps", "learning_rate", "fps", *_LIMITS)
         require_at_most(self, _LIMITS | {"memory": _MAX_WIDTH})
-        require_positive(self, "memory", "beta", "agreement", "noise", or_zero=True)
+        require_positive(self, "memory", "lstms", "beta", "agreement", "noise", or_zero=True)
         with training_run(self, APPLICATION) as run:
             _train(run)
 
@@ -83,7 +84,9 @@ def _train(run: Run[Train]) -> None:
         # A trial run of a few steps should not wait for a full judge.
         judge = judge_for(data, train, min(options.steps or STEPS, STEPS), run.path, options.device)
     if run.is_writer:
-        scores = swap_scores(model, data, test, judge) | flow_scores(model, data, test)
+        scores = swap_scores(model, data, test, judge, data.dynamic) | flow_scores(
+            model, data, test
+        )
         run.write_metrics(scores)
         report = write_report(run, model, data, test, scores)
         print(f"\n{format_scores(scores)}\n\nReport: {report}")

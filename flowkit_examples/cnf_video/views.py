@@ -8,7 +8,8 @@ from torch import Tensor
 
 from flowkit_examples.cnf_video.codecs import Standardizer
 from flowkit_examples.cnf_video.dataset import Batch, Dataset, spread
-from flowkit_examples.cnf_video.model import VideoModel, real_frames
+from flowkit_examples.cnf_video.model import VideoModel
+from flowkit_examples.cnf_video.padding import real_frames
 from flowkit_examples.training import pictures
 
 

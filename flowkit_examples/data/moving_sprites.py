@@ -43,7 +43,8 @@ class MovingSprites:
         sizes = self.factors["size"]
         self.margins = 2 * sizes * causal
         speeds = _TOP_SPEED_BY_SIZE[sizes] if causal else torch.full((count,), _TOP_SPEED)
-        tracks = [_walk(self.margins, speeds, frames, generator) for _ in "xy"]
+        limits = self.margins, sprites.POSITIONS - 1 - self.margins
+        tracks = [random_walk(*limits, speeds, frames, generator) for _ in "xy"]
         self.positions = torch.stack(tracks, -1)
         self._angles = _spin(count, frames, generator) * causal
         self.shape: tuple[int, ...] = (3, size, size)
@@ -63,7 +64,7 @@ def centres(videos: Tensor) -> Tensor:
     """Locate the sprite in each frame of ``(..., C, H, W)``, as x and y in frame widths."""
     # A decoder's background is never quite black, and would pull every centre to the middle.
     mass = (videos.amax(-3) - 0.1).clamp(min=1e-9)
-    pixels = (torch.arange(mass.shape[-1]) + 0.5) / mass.shape[-1]
+    pixels = (torch.arange(mass.shape[-1], device=mass.device) + 0.5) / mass.shape[-1]
     moments = torch.stack([mass.sum(-2) @ pixels, mass.sum(-1) @ pixels], -1)
     return moments / mass.sum((-2, -1))[..., None]
 
@@ -78,8 +79,10 @@ def _nudged(velocity: Tensor, limit: Tensor, generator: torch.Generator) -> Tens
     return (velocity + change).clamp(-limit, limit)
 
 
-def _walk(margin: Tensor, speed: Tensor, frames: int, generator: torch.Generator) -> Tensor:
-    low, high = margin, sprites.POSITIONS - 1 - margin
+def random_walk(
+    low: Tensor, high: Tensor, speed: Tensor, frames: int, generator: torch.Generator
+) -> Tensor:
+    """Whole positions ``(N, frames)`` within each row's limits and top speed, all ``(N,)``."""
     track, velocity = [_uniform(low, high, generator)], _uniform(-speed, speed, generator)
     for _ in range(frames - 1):
         free = track[-1] + velocity

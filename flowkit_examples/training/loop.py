@@ -29,6 +29,7 @@ LoadBatch = Callable[[Tensor, torch.Generator], tuple[Tensor | None, ...]]
 """From the items' indices and a CPU generator to the arguments of the model's ``loss``."""
 
 _HISTORY_ROWS = 200
+_POOLED_BATCHES = 6
 
 
 class Loss:
@@ -54,6 +55,8 @@ class Stage:
     """The share of the steps, at the end, over which it falls."""
     betas: tuple[float, float] = (0.9, 0.99)
     max_gradient_norm: float = math.inf
+    lengths: Tensor | None = None
+    """Each item's length, if they differ. Batches then hold items of about one length."""
 
     def rate(self, step: int) -> float:
         rising = (step + 1) / max(self.warmup * self.steps, 1)
@@ -168,16 +171,14 @@ class _Step:
         share = len(shard) / len(indices)
         (terms["loss"] * (share * self.world)).backward()
         gradients = [parameter.grad for parameter in group["params"] if parameter.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=run.device.type in ("cpu", "cuda"))
-        means = [term.detach().float().mean() for term in (*terms.values(), norm)]
-        summary = torch.stack([*means, means[0].new_tensor(stop.is_set())]) * share
+        norm = torch.stack(torch._foreach_norm(gradients)).norm()
+        means = [term.detach().mean(dtype=torch.float32) for term in terms.values()]
+        summary = torch.stack([*means, norm.float(), means[0].new_tensor(stop.is_set())]) * share
         if self.world > 1:
             torch.distributed.all_reduce(summary)
         *values, stopping = summary.tolist()
         if values[-1] > stage.max_gradient_norm:
-            nn.utils.clip_grads_with_norm_(
-                group["params"], stage.max_gradient_norm, norm, run.device.type in ("cpu", "cuda")
-            )
+            torch._foreach_mul_(gradients, stage.max_gradient_norm / values[-1])
         return dict(zip([*terms, "gradient_norm"], values, strict=True)), stopping > 0
 
 
@@ -189,7 +190,12 @@ def _batches(items: int, stage: Stage, run: Run, done: int) -> Iterator[Tensor]:
     for epoch in itertools.count(first):
         generator = torch.Generator().manual_seed(run.seed_for(stage.name, "order", epoch))
         order = torch.randperm(count, generator=generator) % items
-        yield from order.split(stage.batch_size)[skipped:per_epoch]
+        batches = order[: per_epoch * stage.batch_size].view(per_epoch, -1)
+        if stage.lengths is not None:
+            for pool in map(torch.flatten, batches.split(_POOLED_BATCHES)):
+                pool.copy_(pool[stage.lengths[pool].argsort(stable=True)])
+            batches = batches[torch.randperm(per_epoch, generator=generator)]
+        yield from batches[skipped:]
         skipped = 0
 
 

@@ -55,6 +55,9 @@ class Convolutional:
         for before, after in pairwise(channels):
             layers += [nn.Conv2d(before, after, 3, stride=2, padding=1), nn.LeakyReLU()]
         head = perceptron(math.prod(smallest), round(256 * self.width), outputs)
+        # With PyTorch's default the signal fades in each layer, and a deep encoder's code dies.
+        for layer in (*layers[::2], head[0]):
+            nn.init.kaiming_normal_(layer.get_parameter("weight"))
         return nn.Sequential(*layers, nn.Flatten(), *head)
 
     def decoder(self, inputs: int) -> nn.Module:

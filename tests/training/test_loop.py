@@ -2,7 +2,9 @@ import csv
 import errno
 import json
 import signal
+from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -12,7 +14,7 @@ from torch.testing import assert_close
 from flowkit_examples import files
 from flowkit_examples.errors import InputError
 from flowkit_examples.training.folder import RunFolder
-from flowkit_examples.training.loop import Stage
+from flowkit_examples.training.loop import Stage, _batches
 from flowkit_examples.training.report import Report
 from tests import processes
 from tests.training import toy
@@ -180,3 +182,13 @@ def test_users_text_stays_text(tmp_path):
     report.write(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "<b>" not in page and "&lt;b&gt;=1+1.mp4" in page
+
+
+def test_ragged_items_are_batched_by_length_and_each_comes_once_an_epoch():
+    lengths = torch.arange(24) % 6
+    stage = Stage("any", 12, 4, 0.1, lengths=lengths)
+    run = SimpleNamespace(seed_for=lambda *purpose: purpose[-1])
+    batches = torch.stack(list(islice(_batches(24, stage, run, 0), 12)))
+    assert (lengths[batches].diff() == 0).all()
+    assert batches[6:].flatten().sort().values.tolist() == list(range(24))
+    assert torch.equal(next(_batches(24, stage, run, 8)), batches[8])

@@ -1,0 +1,44 @@
+"""What a user may choose of the model."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from flowkit_examples.data.kinds import Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The sizes and weights that a user may choose."""
+
+    model: Literal["flow", "dsvae", "c-dsvae", "spyl"] = "flow"
+    """The paper's flow, or a baseline. The baselines use only --latents, --static and --hidden."""
+    latents: int | None = None
+    """The width of a frame's latent, and so of its dynamic code: by default 32 for pictures of over
+    32 pixels, and otherwise 16. Vectors keep their own."""
+    static: int = 16
+    """The width of the static code."""
+    layers: int = 4
+    """The number of couplings."""
+    lstms: int | None = None
+    """How many of the last couplings have an LSTM: by default 1, or 0 for sound. In the paper all
+    do."""
+    hidden: int = 256
+    """The width of each coupling's MLP."""
+    memory: int = 8
+    """The width of each LSTM."""
+    beta: float = 0.05
+    """The weight of the static KL against the likelihood: the paper's beta / alpha."""
+    agreement: float = 2.0
+    """The weight of the penalty that keeps motion out of the static code."""
+    noise: float = 0.1
+    """The noise on the latents that the flow is fitted to."""
+    paper_loss: bool = False
+    """Train with the paper's loss unchanged: no agreement penalty, and no rhythm."""
+    centre: bool = True
+    """Let the frame autoencoder follow a subject that moves over a plain background."""
+
+    def settled(self, kind: Kind, size: int) -> "Recipe":
+        """Fill in what depends on the data, so that a stored run does not depend on these rules."""
+        latents = self.latents or (32 if kind == "video" and size > 32 else 16)
+        lstms = int(kind != "audio") if self.lstms is None else self.lstms
+        return replace(self, latents=latents, lstms=lstms)
