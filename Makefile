@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs pictures install-check
+.PHONY: demo test lint docs pictures bench install-check
 
 demo: .venv/.installed  ## Train the video model on procedural sprites, and write its report.
 	$(BIN)/python examples/train_cnf_video.py
@@ -20,6 +20,10 @@ docs: .venv/.installed  ## Build the manual in docs/_build.
 
 pictures: .venv/.installed  ## Redraw the guides' pictures from their code.
 	MPLBACKEND=agg $(BIN)/python docs/pages.py
+
+bench: .venv/.installed  ## Time flowkit beside its peers, and rewrite docs/speed.md. Needs g++.
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[bench]"
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.speed
 
 install-check:  ## Install the last commit from a wheel and a git URL, and run it.
 	PYTHON=$(PYTHON) tests/install_check.sh

@@ -66,16 +66,11 @@ def _blind_couplings(codes: StaticDynamicFlow) -> None:
         _hide_static(layer.head, codes.recipe.static)
 
 
-def _without_rhythm(codes: StaticDynamicFlow) -> None:
-    codes.rhythm = None
-
-
 SURGERY = {
     "no-shuffle": _without_shuffle,
     "gaussian-prior": _gaussian_prior,
     "blind-couplings": _blind_couplings,
     "blind-lstms": _blind_lstms,
-    "no-rhythm": _without_rhythm,
 }
 
 

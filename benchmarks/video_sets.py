@@ -37,7 +37,7 @@ class Prepared:
     judge: Judge
 
     def model(self, recipe: Recipe) -> VideoModel:
-        model = VideoModel(_config(self.data, recipe))
+        model = VideoModel(ModelConfig.fitting(self.data, self.train, recipe))
         model.codec = self.codec
         return model
 
@@ -61,7 +61,10 @@ def prepared(name: str, validation: bool = False) -> Prepared:
 
 
 def _encoded(data: Dataset, train: Tensor, out: Path) -> tuple[Codec, Sequences]:
-    codec, path = VideoModel(_config(data, Recipe())).codec, out / "cache.safetensors"
+    codec, path = (
+        VideoModel(ModelConfig.fitting(data, train, Recipe())).codec,
+        out / "cache.safetensors",
+    )
     if not path.exists():
         with training_run(Train(out=out, resume=out.exists()), APPLICATION) as run:
             run.write_config(model={}, data=data.facts())
@@ -72,10 +75,6 @@ def _encoded(data: Dataset, train: Tensor, out: Path) -> tuple[Codec, Sequences]
     latents = Sequences(tensors.pop("latents"), data.lengths[train])
     codec.load_state_dict(tensors)
     return codec.eval(), latents
-
-
-def _config(data: Dataset, recipe: Recipe) -> ModelConfig:
-    return ModelConfig(data.kind, data.clips.shape, int(data.lengths.max()), recipe)
 
 
 def _open(name: str) -> tuple[Dataset, Tensor]:

@@ -29,7 +29,7 @@ BASELINES = {"dsvae": "DSVAE", "c-dsvae": "C-DSVAE", "spyl": "SPYL"}
 BETAS = (Recipe.beta, 0.5, 2.0, 8.0)
 ABLATIONS = {
     "no-agreement": ("without the agreement penalty", {"agreement": 0.0}),
-    "no-rhythm": ("without the rhythm", {}),
+    "no-rhythm": ("without the rhythm", {"rhythm": False}),
     "paper-loss": ("without either: the paper's loss", {"paper_loss": True}),
     "no-shuffle": ("without the shuffle", {}),
     "gaussian-prior": ("with a Gaussian prior", {}),

@@ -81,11 +81,10 @@ class RecurrentCoupling(_Conditioned):
         kept, changed = x.split(self.halves, -1)[::order]
         inputs = self._with_context(kept, call)
         if self.memory is None:
-            state = ()
+            past, state = None, ()
         else:
             past, state = self.memory(inputs, call, state)
-            inputs = torch.cat([past, inputs], -1)
-        shift, log_scale = self.head(inputs)
+        shift, log_scale = self.head(inputs, past)
         changed, logdet = affine(changed, shift, log_scale, call.inverse)
         return torch.cat([kept, changed][::order], -1), logdet, state
 
@@ -130,7 +129,7 @@ class RecurrentAutoregressive(_Conditioned):
         marked = torch.cat([previous[:, None], F.pad(x, (0, 1), value=1.0)], 1)
         inputs = self._with_context(marked[:, :-1], call)
         past, recurrent = self.memory(inputs, call, recurrent)
-        shift, log_scale = self.head(torch.cat([past, inputs], -1))
+        shift, log_scale = self.head(inputs, past)
         last = -1 if call.mask is None else call.mask.sum(1)
         previous = marked[torch.arange(len(x), device=x.device), last]
         return *affine(x, shift, log_scale, inverse=False), (*recurrent, previous)

@@ -23,13 +23,25 @@ class Head(nn.Module):
         self.weight = nn.Parameter(torch.zeros(2 * outputs, hidden)) if inputs else None
         self.bias = nn.Parameter(torch.zeros(2 * outputs))
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, past: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Read ``inputs``, after an LSTM's outputs ``(B, T, H)`` if there are any."""
         if self.hidden is None or self.weight is None:
             raw = self.bias.expand(*inputs.shape[:-1], -1)
         else:
-            raw = F.linear(F.silu(self.hidden(inputs)), self.weight, self.bias).to(self.bias.dtype)
+            hidden = self.hidden(inputs) if past is None else _joined(self.hidden, past, inputs)
+            hidden = F.silu(hidden, inplace=not hidden.requires_grad)
+            raw = F.linear(hidden, self.weight, self.bias).to(self.bias.dtype)
+            raw = raw if past is None else raw.transpose(0, 1)
         shift, log_scale = raw.chunk(2, -1)
         return shift, MAX_LOG_SCALE * torch.tanh(log_scale / MAX_LOG_SCALE)
+
+
+def _joined(linear: nn.Linear, past: Tensor, inputs: Tensor) -> Tensor:
+    """``linear(cat([past, inputs], -1))`` with time first, as the LSTM left its large output."""
+    of_past, of_inputs = linear.weight.split([past.shape[2], inputs.shape[2]], 1)
+    hidden = F.linear(inputs.transpose(0, 1).flatten(0, 1), of_inputs, linear.bias)
+    hidden.addmm_(past.transpose(0, 1).flatten(0, 1).to(hidden.dtype), of_past.T.to(hidden.dtype))
+    return hidden.unflatten(0, (past.shape[1], past.shape[0]))
 
 
 class Memory(nn.Module):

@@ -8,15 +8,13 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from flowkit.spatial._checks import largest, uncompiled
 
-# The Taylor series in groups of four terms. At a norm of 1, what is left out is below rounding.
-_GROUPS = {
-    dtype: [[1 / math.factorial(4 * group + k) for k in range(4)] for group in range(groups)]
-    for dtype, groups in ((torch.float32, 3), (torch.float64, 5))
-}
+# The Taylor series after its 1, in groups of four. At a norm of 1 what is left out of so many
+# groups is below rounding, and at a norm of 2 with one more.
+_SERIES = [[1 / math.factorial(4 * group + k) for k in range(1, 5)] for group in range(6)]
+_GROUPS = {torch.float32: 3, torch.float64: 5}
 
 
 @uncompiled
@@ -25,19 +23,30 @@ def affine_exp(generator: Tensor) -> Tensor:
 
     This is scaling and squaring around the series, which is summed as by Paterson and Stockmeyer.
     """
+    # With the batch last, products of whole rows of numbers beat bmm several times.
+    x, squarings = generator.permute(1, 2, 0).contiguous(), 0
     # Each matrix is halved only as often as it needs, and the shift has no part in that.
-    norm = generator.detach()[:, :, :-1].abs().sum(2, keepdim=True).amax(1, keepdim=True)
-    x, squarings = pad(generator, (0, 0, 0, 1)), 0
-    if largest(norm) > 1:
+    norm = x.detach()[:, :-1].abs().sum(1).amax(0)
+    size = largest(norm)
+    if size > 2:
         halvings = norm.log2().ceil().clamp(0, 100)
         x, squarings = x * torch.exp2(-halvings), int(largest(halvings))
-    x2 = x.bmm(x)
-    x4 = x2.bmm(x2)
-    identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device).expand_as(x)
-    powers = torch.stack([identity, x, x2, x2.bmm(x)])
-    *groups, result = (x.new_tensor(_GROUPS[x.dtype]) @ powers.flatten(1)).unflatten(1, x.shape)
+    powers, linear = [x], x[:, :-1, None]
+    for _ in range(3):
+        powers.append(_times(linear, powers[-1]))
+    factors = x.new_tensor(_SERIES[: _GROUPS[x.dtype] + (1 < size <= 2)]).view(-1, 4, 1, 1, 1)
+    *groups, result = (factors * torch.stack(powers)).sum(1)
+    linear = powers[-1][:, :-1, None]
     for group in reversed(groups):
-        result = group.baddbmm(x4, result)
+        result = group + _times(linear, result)
+    identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)[..., None]
+    result = result + identity[:-1]
     for k in range(squarings):
-        result = torch.where(halvings > k, result.bmm(result), result)
-    return result[:, :-1]
+        squared = _times(result[:, :-1, None], result).addcmul(result, identity[-1])
+        result = torch.where(halvings > k, squared, result)
+    return result.permute(2, 0, 1)
+
+
+def _times(linear: Tensor, rows: Tensor) -> Tensor:
+    """The product of ``(n, n, 1, B)`` and ``(n, n + 1, B)``."""
+    return (linear * rows).sum(1)

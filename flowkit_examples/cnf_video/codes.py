@@ -44,7 +44,8 @@ class StaticDynamicFlow(nn.Module):
             layers += [InvertibleLinear(features), coupling]
         self.flow = SequenceFlow(Chain(layers), features)
         self.prior = FlowPrior(recipe.static, layers=2)
-        self.rhythm = None if recipe.paper_loss else RhythmPrior(features, 128, of_sound)
+        with_rhythm = recipe.rhythm and not recipe.paper_loss
+        self.rhythm = RhythmPrior(features, 128, of_sound) if with_rhythm else None
 
     def loss(
         self, x: Tensor, lengths: Tensor | None, *, progress: float, generator: torch.Generator

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flowkit_examples.cnf_video.baselines import BASELINES, DSVAE, DynamicPrior
+from flowkit_examples.cnf_video.centring import Centring
 from flowkit_examples.cnf_video.codecs import (
     Codec,
     ImageAutoencoder,
@@ -15,6 +16,7 @@ from flowkit_examples.cnf_video.codecs import (
     Standardizer,
 )
 from flowkit_examples.cnf_video.codes import MotionPrior, StaticDynamicFlow
+from flowkit_examples.cnf_video.dataset import Dataset
 from flowkit_examples.cnf_video.padding import real_frames
 from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.data.kinds import Kind
@@ -34,8 +36,17 @@ class ModelConfig:
     """The length of the longest training clip."""
     recipe: Recipe
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "recipe", self.recipe.settled(self.kind, self.shape[-1]))
+    @classmethod
+    def fitting(cls, data: Dataset, train: Tensor, recipe: Recipe) -> "ModelConfig":
+        """The configuration for these training clips, with the recipe's open choices made."""
+        shape, centred = data.clips.shape, False
+        if data.kind == "video" and recipe.centre:
+            centring = Centring(*shape[:2])
+            centring.initialize(data.some_frames(train))
+            centred = bool(centring.used)
+        recordings = len({data.clips.sources[clip] for clip in train.tolist()})
+        recipe = recipe.settled(data.kind, shape[-1], centred, recordings)
+        return cls(data.kind, shape, int(data.lengths.max()), recipe)
 
 
 class VideoModel(nn.Module):

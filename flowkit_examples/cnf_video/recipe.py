@@ -14,7 +14,7 @@ class Recipe:
     """The paper's flow, or a baseline. The baselines use only --latents, --static and --hidden."""
     latents: int | None = None
     """The width of a frame's latent, and so of its dynamic code: by default 32 for pictures of over
-    32 pixels, and otherwise 16. Vectors keep their own."""
+    32 pixels that the autoencoder does not centre, and otherwise 16. Vectors keep their own."""
     static: int = 16
     """The width of the static code."""
     layers: int = 4
@@ -32,13 +32,17 @@ class Recipe:
     """The weight of the penalty that keeps motion out of the static code."""
     noise: float = 0.1
     """The noise on the latents that the flow is fitted to."""
+    rhythm: bool | None = None
+    """Match motions across looks by their rhythm: by default, with 200 recordings or more. With
+    few, a rhythm gives away its recording, and the look is lost."""
     paper_loss: bool = False
     """Train with the paper's loss unchanged: no agreement penalty, and no rhythm."""
     centre: bool = True
     """Let the frame autoencoder follow a subject that moves over a plain background."""
 
-    def settled(self, kind: Kind, size: int) -> "Recipe":
+    def settled(self, kind: Kind, size: int, centred: bool, recordings: int) -> "Recipe":
         """Fill in what depends on the data, so that a stored run does not depend on these rules."""
-        latents = self.latents or (32 if kind == "video" and size > 32 else 16)
+        latents = self.latents or (32 if kind == "video" and size > 32 and not centred else 16)
         lstms = int(kind != "audio") if self.lstms is None else self.lstms
-        return replace(self, latents=latents, lstms=lstms)
+        rhythm = recordings >= 200 if self.rhythm is None else self.rhythm
+        return replace(self, latents=latents, lstms=lstms, rhythm=rhythm)

@@ -71,9 +71,7 @@ def _train(run: Run[Train]) -> None:
             f"{data.clips.shape[-1]}; check --layout, or reduce the vectors first"
         )
     train, test = data.split()
-    config = ModelConfig(
-        data.kind, data.clips.shape, int(data.lengths.max()), _part(Recipe, options)
-    )
+    config = ModelConfig.fitting(data, train, _part(Recipe, options))
     run.write_config(model=dataclasses.asdict(config), data=data.facts())
     model = VideoModel(config)
     train_model(model, data, train, run)

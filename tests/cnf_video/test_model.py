@@ -66,7 +66,7 @@ def test_the_autoencoder_takes_any_size(size):
 
 def test_one_flag_gives_the_papers_loss():
     codes = StaticDynamicFlow(
-        4, Recipe(static=2, lstms=2, paper_loss=True, noise=0, beta=0.25)
+        4, Recipe(static=2, lstms=2, rhythm=True, paper_loss=True, noise=0, beta=0.25)
     ).double()
     x = torch.randn(3, 5, 4, dtype=torch.float64)
     loss = randomize(codes, 0.1).loss(x, None, progress=1.0, generator=seeded())
@@ -90,7 +90,9 @@ def test_a_rhythm_marks_returns_whatever_the_look_or_the_padding():
 
 
 def test_the_density_given_a_rhythm_is_a_shifted_normal_through_the_flow():
-    codes = randomize(StaticDynamicFlow(2, Recipe(static=2, lstms=2, hidden=8)).double(), 0.1)
+    codes = randomize(
+        StaticDynamicFlow(2, Recipe(static=2, lstms=2, rhythm=True, hidden=8)).double(), 0.1
+    )
     x, f = torch.randn(1, 5, 2).double(), torch.randn(1, 2).double()
     found = codes._log_likelihood(x, f, torch.tensor([3]), seeded())
     x = x[:, :3]

@@ -146,7 +146,9 @@ def test_points_that_are_not_finite_are_an_error(backend, value):
 
 
 @pytest.mark.parametrize(
-    "limits", [{"BLOCK": 70}, {"KEPT_PIECES": 0}, {"KERNEL_STEPS": 150, "BLOCK": 256}], ids=str
+    "limits",
+    [{"MOST_BLOCK": 70}, {"KEPT_PIECES": 0}, {"KERNEL_STEPS": 150, "MOST_BLOCK": 256}],
+    ids=str,
 )
 def test_blocks_and_tapes_do_not_change_the_result(monkeypatch, limits):
     family = CPAB((3, 4))

@@ -1,5 +1,6 @@
 """Runs the kernel on tensors, a block of points at a time, and joins it to autograd."""
 
+import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -16,8 +17,7 @@ from flowkit.spatial.cpab.mesh import Mesh
 from flowkit.spatial.cpab.threads import parallel_map
 
 # Blocks do not depend on the number of threads, so neither does the order of any sum.
-BLOCK = 2**13
-WAVE = 128
+BLOCKS, LEAST_BLOCK, MOST_BLOCK = 8, 2**12, 2**15
 # The most pieces kept for one backward pass: 200 MB. Blocks past their share are traced again.
 KEPT_PIECES = 2**22
 # In half cells for each unit of time. Faster fields would overflow the kernel's series.
@@ -36,6 +36,17 @@ def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().contiguous().numpy()
 
 
+class _Room(threading.local):
+    """The kernel's working memory, of which each thread gets its own."""
+
+    def __init__(self, simplices: int) -> None:
+        self.fields, self.stamps = np.empty(simplices, kernel.FIELD), np.full(simplices, -1, "i8")
+        self.paths = np.empty(kernel.WAVE, kernel.PATH)
+        self.notes = np.empty(kernel.WAVE, kernel.NOTE)
+        self.series = np.zeros(1, kernel.SERIES)
+        self.tape = np.empty(KERNEL_STEPS + 1, kernel.PIECE)
+
+
 class Paths:
     """The paths of points ``(1 or B, N, ndim)`` under velocities ``(B, V, ndim)``."""
 
@@ -45,7 +56,10 @@ class Paths:
         self.velocities = np.zeros((batch, vertices + 1, 4))
         self.velocities[:, :-1, :ndim] = _array(velocities)
         self.shape = (batch, points.shape[1], ndim)
-        self.blocks = range(0, batch * points.shape[1], BLOCK)
+        self.constants = (0,) * ndim, (0,) * kernel.TERMS[self.points.dtype]
+        total = batch * points.shape[1]
+        self.blocks = range(0, total, min(max(-(-total // BLOCKS), LEAST_BLOCK), MOST_BLOCK))
+        self.room = _Room(len(mesh.neighbours))
 
     def forward(self, kept: dict[int, list[Tape]] | None) -> tuple[Tensor, Tensor]:
         """The ends and log-determinants. The tapes of the blocks that fit go into ``kept``."""
@@ -73,24 +87,26 @@ class Paths:
         by_points, scratch = np.empty_like(by_moved), self._empty_results()
 
         def run(block: int) -> tuple[int, np.ndarray]:
-            first_row, last_row = block // count, (block + BLOCK - 1) // count
-            total = np.zeros_like(self.velocities[first_row : last_row + 1])
+            first_row, last_row = block // count, (block + self.blocks.step - 1) // count
+            total, room = np.zeros(self.velocities[first_row : last_row + 1].shape), self.room
             for start, stop, pieces in kept.get(block) or self._trace(block, *scratch):
-                row, first = divmod(start, count)
                 kernel.backpropagate(
                     self.mesh,
-                    self.velocities[row : (stop - 1) // count + 1],
+                    self.velocities,
                     pieces,
-                    first,
+                    start,
                     count,
                     self.slack,
-                    *self._empty_fields(),
-                    np.empty(WAVE, kernel.NOTE),
+                    room.fields,
+                    room.stamps,
+                    room.notes,
+                    room.series,
                     np.empty((stop - start, 4)),
                     by_moved[start:stop],
                     by_logdet[start:stop],
                     by_points[start:stop],
-                    total[row - first_row :],
+                    total[start // count - first_row :],
+                    *self.constants,
                 )
             return first_row, total
 
@@ -104,26 +120,24 @@ class Paths:
 
     def _trace(self, start: int, moved: np.ndarray, logdet: np.ndarray) -> Iterator[Tape]:
         """Trace one block. Each tape is overwritten by the next."""
-        stop = min(start + BLOCK, self.blocks.stop)
-        fields, wave = self._empty_fields(), np.empty(WAVE, kernel.PATH)
-        pieces = np.empty(KERNEL_STEPS + 1, kernel.PIECE)
+        stop = min(start + self.blocks.step, self.blocks.stop)
+        room, wave = self.room, self.room.paths
         arguments = (self.mesh, self.velocities, self.points, moved, logdet)
         while start < stop:
-            end, length = kernel.trace(*arguments, start, stop, self.slack, *fields, wave, pieces)
+            memory = room.fields, room.stamps, wave, room.series, room.tape
+            end, length = kernel.trace(
+                *arguments, start, stop, self.slack, *memory, *self.constants
+            )
             if length == kernel.TOO_STRONG:
                 raise too_strong(KERNEL_STEPS)
             if end == start:  # The paths are so long that one wave overflows the tape.
                 wave = wave[: len(wave) // 2]
                 continue
-            yield Tape(start, end, pieces[:length])
+            yield Tape(start, end, room.tape[:length])
             start = end
 
     def _empty_results(self) -> tuple[np.ndarray, np.ndarray]:
         return np.empty(self.shape, self.points.dtype), np.empty(self.shape[:2], self.points.dtype)
-
-    def _empty_fields(self) -> tuple[np.ndarray, np.ndarray]:
-        simplices = len(self.mesh.neighbours)
-        return np.empty(simplices, kernel.FIELD), np.full(simplices, -1, np.int64)
 
 
 class _Integrate(torch.autograd.Function):

@@ -35,6 +35,7 @@ class Mesh(NamedTuple):
         neighbours: ``(S, 4)``, the simplex behind each wall. At a fixed border it is the same one.
         hop_ids: ``(S, 4)``, indices into ``hops``.
         hops: ``(kinds, 4, 4)``; behind a wall, the weights w become ``w @ hop``.
+        bounded: ``(S,)``, whether the simplex lies within [-1, 1].
     """
 
     cells: Any
@@ -47,6 +48,7 @@ class Mesh(NamedTuple):
     neighbours: Any
     hop_ids: Any
     hops: Any
+    bounded: Any
 
 
 def build_mesh(cells: tuple[int, ...], zero_boundary: bool) -> Mesh:
@@ -64,8 +66,9 @@ def build_mesh(cells: tuple[int, ...], zero_boundary: bool) -> Mesh:
     to_weights = _invert(corners, ndim)
     neighbours = _neighbours(simplices)
     itself = np.arange(len(simplices))[:, None]
+    bounded = finite[simplices].all(1)
     if zero_boundary:
-        neighbours = np.where(finite[simplices].all(1)[neighbours], neighbours, itself)
+        neighbours = np.where(bounded[neighbours], neighbours, itself)
     hops, hop_ids = _hops(corners, to_weights, neighbours)
 
     half = counts / 2
@@ -77,9 +80,8 @@ def build_mesh(cells: tuple[int, ...], zero_boundary: bool) -> Mesh:
     vertex_ids = np.pad(ids[simplices], ((0, 0), (0, 3 - ndim)), constant_values=free.sum())
     vertices = (places[free] - half) / half
     bounds = np.full(4, 1.0 if zero_boundary else np.inf)
-    return Mesh(
-        counts, bounds, vertices, lookup, vertex_ids, to_weights, corners, neighbours, hop_ids, hops
-    )
+    tables = lookup, vertex_ids, to_weights, corners, neighbours, hop_ids, hops, bounded
+    return Mesh(counts, bounds, vertices, *tables)
 
 
 def _lattice(counts: np.ndarray) -> np.ndarray:

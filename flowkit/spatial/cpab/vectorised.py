@@ -79,7 +79,7 @@ def _tensors(mesh: Mesh, points: Tensor) -> Mesh:
         to_point=mesh.to_point[:, : ndim + 1, :ndim],
         hops=mesh.hops[:, : ndim + 1, : ndim + 1],
     )
-    dtypes = {"f": points.dtype, "i": torch.int64}
+    dtypes = {"f": points.dtype, "i": torch.int64, "b": torch.bool}
     return Mesh._make(
         torch.as_tensor(table, dtype=dtypes[table.dtype.kind], device=points.device)
         for table in trimmed

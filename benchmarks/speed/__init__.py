@@ -1,0 +1,1 @@
+"""flowkit's speed beside its peers, its floors and itself."""

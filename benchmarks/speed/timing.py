@@ -1,0 +1,101 @@
+"""Timing several sides of a comparison in turns, and what a comparison reports."""
+
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Work = Callable[[], object]
+
+_LEAST_ROUNDS, _LEAST_SECONDS, _TURN_SECONDS = 7, 1.5, 0.02
+
+
+@dataclass(frozen=True)
+class Row:
+    """Seconds for each round. The ratio is theirs over ours, or ours over theirs if ``within``."""
+
+    work: str
+    against: str
+    ours: list[float]
+    theirs: list[float]
+    target: float | None = None
+    within: bool = False
+    check: str = ""
+
+    def ratios(self) -> np.ndarray:
+        """The lower quartile, the median and the upper quartile of the rounds' ratios."""
+        ratios = np.divide(self.theirs, self.ours)
+        return np.quantile(1 / ratios if self.within else ratios, [0.25, 0.5, 0.75])
+
+    def met(self) -> bool | None:
+        if self.target is None:
+            return None
+        median = self.ratios()[1]
+        return bool(median <= self.target if self.within else median >= self.target)
+
+
+def race(*sides: Work) -> list[list[float]]:
+    """Give each side's seconds for a call, in each round. A quick side repeats within its turn."""
+    repeats = []
+    for side in sides:
+        side()
+        repeats.append(max(round(_TURN_SECONDS / _seconds(side, 1)), 1))
+    rounds, start = [], time.perf_counter()
+    while len(rounds) < _LEAST_ROUNDS or time.perf_counter() - start < _LEAST_SECONDS:
+        rounds.append([_seconds(side, count) for side, count in zip(sides, repeats, strict=True)])
+    return np.transpose(rounds).tolist()
+
+
+def with_backward(function: Callable[..., Tensor], *inputs: Tensor) -> Work:
+    """Call a function, and take a fixed random gradient back through it to all the inputs."""
+    leaves = [x.detach().clone().requires_grad_() for x in inputs]
+    with torch.no_grad():
+        upstream = torch.randn_like(function(*leaves))
+    return lambda: torch.autograd.grad(function(*leaves), leaves, upstream)
+
+
+def agreement(ours: Tensor, theirs: Tensor, tolerance: float = 1e-4) -> str:
+    """Refuse to compare two sides that compute different things."""
+    error = ((ours - theirs).abs().max() / theirs.abs().max()).item()
+    if not error <= tolerance:
+        raise AssertionError(f"the two sides differ by {error:.1e} of the largest value")
+    return f"agree to {error:.0e}" if error else "equal"
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def peak_megabytes(work: Work) -> float:
+    """How far a call raises the resident memory of the process. It needs Linux and glibc."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    work()
+    return (_status("VmHWM") - before) / 1000
+
+
+def _status(name: str) -> int:
+    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _seconds(work: Work, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    return (time.perf_counter() - start) / repeats
