@@ -28,15 +28,18 @@ SEEDS = (0, 1, 2)
 BASELINES = {"dsvae": "DSVAE", "c-dsvae": "C-DSVAE", "spyl": "SPYL"}
 BETAS = (Recipe.beta, 0.5, 2.0, 8.0)
 ABLATIONS = {
-    "no-agreement": ("without the agreement penalty", {"agreement": 0.0}),
-    "no-rhythm": ("without the rhythm", {"rhythm": False}),
-    "paper-loss": ("without either: the paper's loss", {"paper_loss": True}),
+    "no-agreement": ("without the agreement penalty: the paper's loss", {"paper_loss": True}),
     "no-shuffle": ("without the shuffle", {}),
     "gaussian-prior": ("with a Gaussian prior", {}),
     "blind-couplings": ("with couplings that do not see f", {}),
-    "all-lstms": ("with an LSTM in every coupling", {"lstms": 4}),
-    "blind-lstms": ("the same, with f kept out of the LSTMs", {"lstms": 4}),
+    "blind-lstms": ("with f kept out of the LSTMs", {}),
 }
+LPC_ABLATIONS = {
+    "no-rhythm": ("without the rhythm", {"rhythm": False}),
+    "all-lstms": ("with an LSTM in every coupling", {"lstms": 4}),
+}
+# On s-dSprites the baselines were not run: the published ones already come close to the ceiling.
+WITH_BASELINES = ("c-dsprites", "lpc", "depth", "skeletons")
 # The paper's Acc, in %, for DSVAE, C-DSVAE, SPYL and its own model (Simon et al. 2024).
 PUBLISHED = {
     "s-dsprites": [
@@ -72,7 +75,7 @@ def baseline(data: str, name: str) -> Job:
 
 
 def ablation(data: str, name: str) -> Job:
-    return Job(data, name, ABLATIONS[name][1])
+    return Job(data, name, (ABLATIONS | LPC_ABLATIONS)[name][1])
 
 
 def with_beta(data: str, beta: float) -> Job:
@@ -81,13 +84,13 @@ def with_beta(data: str, beta: float) -> Job:
 
 def jobs(data: str) -> Iterator[Job]:
     yield from ours(data)
-    if data != "digits":
+    if data in WITH_BASELINES:
         yield from (baseline(data, name) for name in BASELINES)
     if data in SPRITES:
         yield from (ablation(data, name) for name in ABLATIONS)
         yield from (with_beta(data, beta) for beta in BETAS)
     if data == "lpc":
-        yield from (ablation(data, name) for name in ("no-rhythm", "all-lstms"))
+        yield from (ablation(data, name) for name in LPC_ABLATIONS)
 
 
 @torch.no_grad()
@@ -128,11 +131,11 @@ def swap_table(data: str) -> str:
     factors, tracks = runs[0]["factors"], runs[0].get("tracks")
     rows = [["**flowkit**", *swap_cells(*runs)]]
     if data == "lpc":
-        for name in ("no-rhythm", "all-lstms"):
-            rows.append([ABLATIONS[name][0], *swap_cells(ablation(data, name).stored())])
+        for name, (title, _) in LPC_ABLATIONS.items():
+            rows.append([title, *swap_cells(ablation(data, name).stored())])
     if data == "digits":
         rows.append(["swapping mean spectra", *map(percent, json.loads(MEAN_SWAP.read_text()))])
-    else:
+    if data in WITH_BASELINES:
         rows += [[title, *swap_cells(baseline(data, n).stored())] for n, title in BASELINES.items()]
     floor = f"{tracks['motion_reconstructed']:.3f}" if tracks else ""
     for title, key, motion in (
@@ -153,6 +156,9 @@ def paper_table() -> str:
         for title, group, printed in zip(
             [*BASELINES.values(), "**flowkit**"], groups, published, strict=True
         ):
+            if data not in WITH_BASELINES and title in BASELINES.values():
+                rows.append([data, title, "not run", printed, "", "", ""])
+                continue
             runs = [job.stored()["factors"] for job in group]
             names = PUBLISHED_FACTORS.get(data, runs[0])
             accuracies = [statistics.mean(run[name]["kept"] for run in runs) for name in names]

@@ -34,7 +34,7 @@ class StaticDynamicFlow(nn.Module):
         net = dense(features, 128, 128, 2 * recipe.static)
         net.get_parameter("4.bias").data[recipe.static :] = -4.0  # Scales start at e^-2.
         self.static_encoder = AggregatedEncoder(net)
-        # There is no autoregressive layer, and LSTMs are few and narrow: they can read who is
+        # There is no autoregressive layer, and the LSTMs are narrow: they can read who is
         # moving from the frames before, and f is then not needed.
         sizes = features, recipe.static, recipe.hidden
         layers = [ActNorm(features), ConditionalAffine(*sizes)]

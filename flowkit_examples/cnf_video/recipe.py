@@ -1,7 +1,7 @@
 """What a user may choose of the model."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from flowkit_examples.data.kinds import Kind
 
@@ -20,8 +20,8 @@ class Recipe:
     layers: int = 4
     """The number of couplings."""
     lstms: int | None = None
-    """How many of the last couplings have an LSTM: by default 1, or 0 for sound. In the paper all
-    do."""
+    """How many of the last couplings have an LSTM: by default all if the autoencoder centres its
+    subject, none for sound, and otherwise one."""
     hidden: int = 256
     """The width of each coupling's MLP."""
     memory: int = 8
@@ -33,8 +33,8 @@ class Recipe:
     noise: float = 0.1
     """The noise on the latents that the flow is fitted to."""
     rhythm: bool | None = None
-    """Match motions across looks by their rhythm: by default, with 200 recordings or more. With
-    few, a rhythm gives away its recording, and the look is lost."""
+    """Match motions across looks by their rhythm: by default, with 200 recordings or more and no
+    centring. Among few, a rhythm gives away its recording, and the look is lost."""
     paper_loss: bool = False
     """Train with the paper's loss unchanged: no agreement penalty, and no rhythm."""
     centre: bool = True
@@ -42,7 +42,10 @@ class Recipe:
 
     def settled(self, kind: Kind, size: int, centred: bool, recordings: int) -> "Recipe":
         """Fill in what depends on the data, so that a stored run does not depend on these rules."""
-        latents = self.latents or (32 if kind == "video" and size > 32 and not centred else 16)
-        lstms = int(kind != "audio") if self.lstms is None else self.lstms
-        rhythm = recordings >= 200 if self.rhythm is None else self.rhythm
-        return replace(self, latents=latents, lstms=lstms, rhythm=rhythm)
+        # A centred subject's motion is mostly its place, which means the same for every look.
+        defaults: dict[str, Any] = {
+            "latents": 32 if kind == "video" and size > 32 and not centred else 16,
+            "lstms": self.layers if centred else int(kind != "audio"),
+            "rhythm": recordings >= 200 and not centred,
+        }
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
