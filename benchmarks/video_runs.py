@@ -53,16 +53,10 @@ def _hide_static(module: nn.Module, width: int) -> None:
     module.register_forward_pre_hook(hidden)
 
 
-def _blind_lstms(codes: StaticDynamicFlow) -> None:
-    for layer in codes.flow.transform.transforms[3::2]:
-        if layer.memory is not None:
-            _hide_static(layer.memory, codes.recipe.static)
-
-
 def _blind_couplings(codes: StaticDynamicFlow) -> None:
     """The first layer, a shift and scale by f, stays: with no use of f at all, nothing swaps."""
-    _blind_lstms(codes)
     for layer in codes.flow.transform.transforms[3::2]:
+        _hide_static(layer.memory, codes.recipe.static)
         _hide_static(layer.head, codes.recipe.static)
 
 
@@ -70,7 +64,6 @@ SURGERY = {
     "no-shuffle": _without_shuffle,
     "gaussian-prior": _gaussian_prior,
     "blind-couplings": _blind_couplings,
-    "blind-lstms": _blind_lstms,
 }
 
 

@@ -27,12 +27,14 @@ SPRITES = SETS[:2]
 SEEDS = (0, 1, 2)
 BASELINES = {"dsvae": "DSVAE", "c-dsvae": "C-DSVAE", "spyl": "SPYL"}
 BETAS = (Recipe.beta, 0.5, 2.0, 8.0)
+# The ablations start from the paper's flow, whose LSTMs see f.
+SIGHTED = {"blind_lstms": False}
 ABLATIONS = {
-    "no-agreement": ("without the agreement penalty: the paper's loss", {"paper_loss": True}),
-    "no-shuffle": ("without the shuffle", {}),
-    "gaussian-prior": ("with a Gaussian prior", {}),
-    "blind-couplings": ("with couplings that do not see f", {}),
-    "blind-lstms": ("with f kept out of the LSTMs", {}),
+    "paper-flow": ("the paper's flow, with the agreement penalty", SIGHTED),
+    "no-agreement": ("without the penalty: the paper's loss", SIGHTED | {"paper_loss": True}),
+    "no-shuffle": ("without the shuffle", SIGHTED),
+    "gaussian-prior": ("with a Gaussian prior", SIGHTED),
+    "blind-couplings": ("with couplings that do not see f", SIGHTED),
 }
 LPC_ABLATIONS = {
     "no-rhythm": ("without the rhythm", {"rhythm": False}),
@@ -79,7 +81,9 @@ def ablation(data: str, name: str) -> Job:
 
 
 def with_beta(data: str, beta: float) -> Job:
-    return ours(data)[0] if beta == Recipe.beta else Job(data, f"beta-{beta:g}", {"beta": beta})
+    if beta == Recipe.beta:
+        return ablation(data, "paper-flow")
+    return Job(data, f"beta-{beta:g}", SIGHTED | {"beta": beta})
 
 
 def jobs(data: str) -> Iterator[Job]:
@@ -175,9 +179,11 @@ def ablation_table() -> str:
         cells = [swap_cells(job.stored()) for job in pair]
         return [part for *static, motion in cells for part in (" / ".join(static), motion)]
 
-    rows = [["the default", *both(*(ours(data)[0] for data in SPRITES))]]
+    rows = []
     for name, (title, _) in ABLATIONS.items():
         rows.append([title, *both(*(ablation(data, name) for data in SPRITES))])
+    default = both(*(ours(data)[0] for data in SPRITES))
+    rows.append(["with f kept out of the LSTMs: the default", *default])
     return markdown(["", "s-dSprites", "motion error", "c-dSprites", "motion error"], rows)
 
 

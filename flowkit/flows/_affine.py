@@ -49,6 +49,7 @@ class RecurrentCoupling(_Conditioned):
         flip: Pass the last ``D // 2`` instead.
         memory_features: Another width for the LSTM. With 0 there is none, and frames are coupled
             one by one.
+        remember_context: Pass False to give the context to the MLP alone.
 
     Example:
         >>> layer = RecurrentCoupling(4, context_features=2)
@@ -65,15 +66,17 @@ class RecurrentCoupling(_Conditioned):
         *,
         flip: bool = False,
         memory_features: int | None = None,
+        remember_context: bool = True,
     ) -> None:
         memory = hidden_features if memory_features is None else memory_features
         check_sizes(0, memory_features=memory)
         super().__init__(features, context_features, hidden_features)
         kept, changed = features // 2, features - features // 2
         inputs, remembered = kept + context_features, memory if kept else 0
-        self.flip = flip
+        self.flip, self.remember_context = flip, remember_context
         self.halves = [changed, kept] if flip else [kept, changed]
-        self.memory = Memory(inputs, remembered) if remembered else None
+        read = inputs if remember_context else kept
+        self.memory = Memory(read, remembered) if remembered else None
         self.head = Head(remembered + inputs, hidden_features, changed)
 
     def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
@@ -83,7 +86,7 @@ class RecurrentCoupling(_Conditioned):
         if self.memory is None:
             past, state = None, ()
         else:
-            past, state = self.memory(inputs, call, state)
+            past, state = self.memory(inputs if self.remember_context else kept, call, state)
         shift, log_scale = self.head(inputs, past)
         changed, logdet = affine(changed, shift, log_scale, call.inverse)
         return torch.cat([kept, changed][::order], -1), logdet, state

@@ -40,7 +40,12 @@ class StaticDynamicFlow(nn.Module):
         layers = [ActNorm(features), ConditionalAffine(*sizes)]
         for index in range(recipe.layers):
             memory = recipe.memory if index >= recipe.layers - (recipe.lstms or 0) else 0
-            coupling = RecurrentCoupling(*sizes, flip=index % 2 == 1, memory_features=memory)
+            coupling = RecurrentCoupling(
+                *sizes,
+                flip=index % 2 == 1,
+                memory_features=memory,
+                remember_context=not recipe.blind_lstms,
+            )
             layers += [InvertibleLinear(features), coupling]
         self.flow = SequenceFlow(Chain(layers), features)
         self.prior = FlowPrior(recipe.static, layers=2)

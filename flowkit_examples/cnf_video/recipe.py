@@ -22,6 +22,8 @@ class Recipe:
     lstms: int | None = None
     """How many of the last couplings have an LSTM: by default all if the autoencoder centres its
     subject, none for sound, and otherwise one."""
+    blind_lstms: bool | None = None
+    """Keep the static code out of the LSTMs: by default, if the autoencoder centres its subject."""
     hidden: int = 256
     """The width of each coupling's MLP."""
     memory: int = 8
@@ -46,6 +48,7 @@ class Recipe:
         defaults: dict[str, Any] = {
             "latents": 32 if kind == "video" and size > 32 and not centred else 16,
             "lstms": self.layers if centred else int(kind != "audio"),
+            "blind_lstms": centred,
             "rhythm": recordings >= 200 and not centred,
         }
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})

@@ -36,6 +36,9 @@ REGISTRY = {
     "RecurrentAutoregressive": lambda d, c: flows.RecurrentAutoregressive(d, c, HIDDEN),
     "RecurrentCoupling": lambda d, c: flows.RecurrentCoupling(d, c, HIDDEN),
     "RecurrentCoupling flipped": lambda d, c: flows.RecurrentCoupling(d, c, HIDDEN, flip=True),
+    "RecurrentCoupling blind": lambda d, c: flows.RecurrentCoupling(
+        d, c, HIDDEN, remember_context=False
+    ),
 }
 
 
