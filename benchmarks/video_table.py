@@ -72,6 +72,10 @@ def ours(data: str) -> list[Job]:
     return [Job(data, f"seed-{seed}", {"seed": seed}, data in PUBLISHED) for seed in SEEDS]
 
 
+def sighted(data: str) -> list[Job]:
+    return [Job(data, f"sighted-{seed}", SIGHTED | {"seed": seed}, True) for seed in SEEDS]
+
+
 def baseline(data: str, name: str) -> Job:
     return Job(data, name, {"model": name}, data in PUBLISHED)
 
@@ -91,6 +95,7 @@ def jobs(data: str) -> Iterator[Job]:
     if data in WITH_BASELINES:
         yield from (baseline(data, name) for name in BASELINES)
     if data in SPRITES:
+        yield from sighted(data)
         yield from (ablation(data, name) for name in ABLATIONS)
         yield from (with_beta(data, beta) for beta in BETAS)
     if data == "lpc":
@@ -134,6 +139,8 @@ def swap_table(data: str) -> str:
     runs = [job.stored() for job in ours(data)]
     factors, tracks = runs[0]["factors"], runs[0].get("tracks")
     rows = [["**flowkit**", *swap_cells(*runs)]]
+    if data in SPRITES:
+        rows.append(["`--blind-lstms False`", *swap_cells(*(j.stored() for j in sighted(data)))])
     if data == "lpc":
         for name, (title, _) in LPC_ABLATIONS.items():
             rows.append([title, *swap_cells(ablation(data, name).stored())])
