@@ -256,3 +256,15 @@ assert state() == before
 print(*(name for name in ("matplotlib", "numba", "sklearn") if name in sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+@pytest.mark.parametrize("remember_context", [True, False])
+def test_a_coupling_is_its_formula_written_plainly(remember_context):
+    layer = randomize(flows.RecurrentCoupling(5, 3, 8, remember_context=remember_context), 0.3)
+    x, context = torch.randn(2, 6, 5), torch.randn(2, 6, 3)
+    given, head = torch.cat([x[..., :2], context], -1), layer.head
+    past = layer.memory.lstm(given if remember_context else x[..., :2])[0]
+    hidden = torch.nn.functional.silu(head.hidden(torch.cat([past, given], -1)))
+    shift, raw = (hidden @ head.weight.T + head.bias).chunk(2, -1)
+    expected = (x[..., 2:] + shift) * (3 * torch.tanh(raw / 3)).exp()
+    torch.testing.assert_close(layer(x, context)[0][..., 2:], expected)
