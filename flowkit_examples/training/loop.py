@@ -171,14 +171,16 @@ class _Step:
         share = len(shard) / len(indices)
         (terms["loss"] * (share * self.world)).backward()
         gradients = [parameter.grad for parameter in group["params"] if parameter.grad is not None]
-        norm = torch.stack(torch._foreach_norm(gradients)).norm()
-        means = [term.detach().mean(dtype=torch.float32) for term in terms.values()]
-        summary = torch.stack([*means, norm.float(), means[0].new_tensor(stop.is_set())]) * share
+        norm = nn.utils.get_total_norm(gradients, foreach=run.device.type in ("cpu", "cuda"))
+        means = [term.detach().float().mean() for term in (*terms.values(), norm)]
+        summary = torch.stack([*means, means[0].new_tensor(stop.is_set())]) * share
         if self.world > 1:
             torch.distributed.all_reduce(summary)
         *values, stopping = summary.tolist()
         if values[-1] > stage.max_gradient_norm:
-            torch._foreach_mul_(gradients, stage.max_gradient_norm / values[-1])
+            nn.utils.clip_grads_with_norm_(
+                group["params"], stage.max_gradient_norm, norm, run.device.type in ("cpu", "cuda")
+            )
         return dict(zip([*terms, "gradient_norm"], values, strict=True)), stopping > 0
 
 
