@@ -10,11 +10,10 @@ from pathlib import Path
 import torch
 from PIL import Image, ImageSequence
 
+from benchmarks.pages import IMAGES, RESULTS
 from flowkit_examples import cnf_video, files, launch
 from flowkit_examples.data.moving_sprites import MovingSprites
 
-RESULTS = Path(__file__).parent / "results" / "video_demo.json"
-SWAPS = Path(__file__).parents[1] / "docs" / "images" / "swaps.gif"
 SEEDS = (0, 1, 2)
 
 
@@ -25,7 +24,7 @@ def scores_of(seed: int) -> dict[str, float]:
             ["train", "--seed", str(seed), "--out", str(out), *["--resume"] * out.exists()]
         )
     if seed == SEEDS[0]:
-        enlarge(out / "swaps.gif", SWAPS)
+        enlarge(out / "swaps.gif", IMAGES / "swaps.gif")
     return flattened(json.loads((out / "metrics.json").read_text())) | {
         "splices_found": splices_found(cnf_video.load(out))
     }
@@ -64,7 +63,7 @@ def flattened(scores: dict, prefix: str = "") -> dict[str, float]:
 def main() -> None:
     runs = [scores_of(seed) for seed in SEEDS]
     table = {name: [run[name] for run in runs] for name in runs[0]}
-    files.write_json(RESULTS, table)
+    files.write_json(RESULTS / "video_demo.json", table)
     for name, values in table.items():
         print(f"{name:40} median {statistics.median(values):<10.4g} seeds {values}")
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from benchmarks.pages import RESULTS
 from benchmarks.video_sets import RUNS, Prepared, prepared
 from flowkit.flows import FlowPrior
 from flowkit_examples import files
+from flowkit_examples.cnf_video.codecs import with_noise
 from flowkit_examples.cnf_video.codes import StaticDynamicFlow
 from flowkit_examples.cnf_video.dataset import spread
 from flowkit_examples.cnf_video.model import APPLICATION
@@ -21,6 +21,7 @@ from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.cnf_video.scores import swap_scores
 from flowkit_examples.cnf_video.stages import train_codes, train_motion_prior, with_restyled
 from flowkit_examples.cnf_video.train import Train
+from flowkit_examples.training.options import part_of
 from flowkit_examples.training.run import training_run
 
 Scores = dict[str, Any]
@@ -33,9 +34,7 @@ def _without_shuffle(codes: StaticDynamicFlow) -> None:
 
     def aggregate_only(module: nn.Module, inputs: object, posterior: Any) -> None:
         q = posterior.aggregate
-        posterior.rsample_shuffled = lambda generator: (
-            q.mean + q.stddev * torch.randn(q.mean.shape, generator=generator)
-        )
+        posterior.rsample_shuffled = lambda generator: with_noise(q.mean, q.stddev, generator)
 
     codes.static_encoder.register_forward_hook(aggregate_only)
 
@@ -89,8 +88,7 @@ class Job:
     def scores(self, ready: Prepared) -> Scores:
         out = RUNS / f"{self.data}-{self.name}"
         options = Train(out=out, resume=out.exists(), **self.flags)
-        names = (field.name for field in dataclasses.fields(Recipe))
-        recipe, start = Recipe(**{n: getattr(options, n) for n in names}), time.process_time()
+        recipe, start = part_of(Recipe, options), time.process_time()
         with training_run(options, APPLICATION) as run:
             run.write_config(model=dataclasses.asdict(recipe), data=ready.data.facts())
             model, latents = ready.model(recipe), ready.latents

@@ -61,10 +61,8 @@ def prepared(name: str, validation: bool = False) -> Prepared:
 
 
 def _encoded(data: Dataset, train: Tensor, out: Path) -> tuple[Codec, Sequences]:
-    codec, path = (
-        VideoModel(ModelConfig.fitting(data, train, Recipe())).codec,
-        out / "cache.safetensors",
-    )
+    codec = VideoModel(ModelConfig.fitting(data, train, Recipe())).codec
+    path = out / "cache.safetensors"
     if not path.exists():
         with training_run(Train(out=out, resume=out.exists()), APPLICATION) as run:
             run.write_config(model={}, data=data.facts())

@@ -40,7 +40,6 @@ LPC_ABLATIONS = {
     "no-rhythm": ("without the rhythm", {"rhythm": False}),
     "all-lstms": ("with an LSTM in every coupling", {"lstms": 4}),
 }
-# On s-dSprites the baselines were not run: the published ones already come close to the ceiling.
 WITH_BASELINES = ("c-dsprites", "lpc", "depth", "skeletons")
 # The paper's Acc, in %, for DSVAE, C-DSVAE, SPYL and its own model (Simon et al. 2024).
 PUBLISHED = {

@@ -234,7 +234,7 @@ def _gaussian(outputs: Tensor) -> Normal:
 
 
 def _draw(q: Normal, generator: torch.Generator | None) -> Tensor:
-    return q.loc + q.scale * with_noise(torch.zeros_like(q.loc), 1.0, generator)
+    return with_noise(q.loc, q.scale, generator)
 
 
 def _frames_first(q: Normal) -> Normal:

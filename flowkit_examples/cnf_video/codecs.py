@@ -162,7 +162,7 @@ class SpectrumAutoencoder(NoisyAutoencoder):
         return gaussian_log_likelihood(self.decoder(latents), self.standardizer.encode(frames), 0.1)
 
 
-def with_noise(x: Tensor, scale: float, generator: torch.Generator | None) -> Tensor:
+def with_noise(x: Tensor, scale: float | Tensor, generator: torch.Generator | None) -> Tensor:
     return x + scale * torch.randn(x.shape, dtype=x.dtype, device=x.device, generator=generator)
 
 

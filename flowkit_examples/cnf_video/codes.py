@@ -88,7 +88,7 @@ class StaticDynamicFlow(nn.Module):
     def bound(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> Tensor:
         """A true ELBO of the noisy latents, ``(B,)``: one unshuffled sample of the aggregate."""
         q = self.static_encoder(x, lengths=lengths).aggregate
-        static = q.mean + q.stddev * with_noise(torch.zeros_like(q.mean), 1.0, generator)
+        static = with_noise(q.mean, q.stddev, generator)
         noisy = with_noise(x, self.recipe.noise, generator)
         log_likelihood = self._log_likelihood(noisy, static, lengths, generator)
         if self.rhythm is not None:

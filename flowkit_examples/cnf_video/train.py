@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar
 
 from flowkit_examples.cnf_video.dataset import BUILT_IN, Reading, open_for_training
 from flowkit_examples.cnf_video.judge import STEPS, judge_for
@@ -13,10 +13,13 @@ from flowkit_examples.cnf_video.score_tables import format_scores
 from flowkit_examples.cnf_video.scores import flow_scores, swap_scores
 from flowkit_examples.cnf_video.stages import train_model
 from flowkit_examples.errors import InputError
-from flowkit_examples.training.options import TrainOptions, require_at_most, require_positive
+from flowkit_examples.training.options import (
+    TrainOptions,
+    part_of,
+    require_at_most,
+    require_positive,
+)
 from flowkit_examples.training.run import Run, training_run
-
-T = TypeVar("T")
 
 _MAX_WIDTH = 2048
 _LIMITS = {
@@ -64,14 +67,14 @@ class Train(Recipe, Reading, TrainOptions, _Plan):
 
 def _train(run: Run[Train]) -> None:
     options = run.options
-    data = open_for_training(options.data, _part(Reading, options))
+    data = open_for_training(options.data, part_of(Reading, options))
     if data.clips.shape[-1] > _MAX_WIDTH:
         raise InputError(
             f"expected at most {_MAX_WIDTH} values in a time step, but {options.data} has "
             f"{data.clips.shape[-1]}; check --layout, or reduce the vectors first"
         )
     train, test = data.split()
-    config = ModelConfig.fitting(data, train, _part(Recipe, options))
+    config = ModelConfig.fitting(data, train, part_of(Recipe, options))
     run.write_config(model=dataclasses.asdict(config), data=data.facts())
     model = VideoModel(config)
     train_model(model, data, train, run)
@@ -88,8 +91,3 @@ def _train(run: Run[Train]) -> None:
         run.write_metrics(scores)
         report = write_report(run, model, data, test, scores)
         print(f"\n{format_scores(scores)}\n\nReport: {report}")
-
-
-def _part(kind: type[T], options: Any) -> T:
-    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    return kind(**{field.name: getattr(options, field.name) for field in fields})

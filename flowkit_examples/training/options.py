@@ -65,6 +65,12 @@ def require_at_most(options: Any, limits: dict[str, int]) -> None:
             raise InputError(f"expected {flag(name)} to be at most {limit}, got {value}")
 
 
+def part_of(kind: type[T], options: Any) -> T:
+    """Take from the flags the fields of one of their base classes."""
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    return kind(**{field.name: getattr(options, field.name) for field in fields})
+
+
 def to_stored(options: TrainOptions) -> dict[str, Any]:
     """Give the flags as JSON values, with paths made absolute so that they hold from anywhere."""
     values = {k: v for k, v in dataclasses.asdict(options).items() if k not in _PER_CALL}
