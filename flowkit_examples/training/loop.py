@@ -24,11 +24,13 @@ from flowkit_examples.training.checkpoint import (
     save_checkpoint,
 )
 from flowkit_examples.training.run import Run
+from flowkit_examples.training.validation import Validation
 
 LoadBatch = Callable[[Tensor, torch.Generator], tuple[Tensor | None, ...]]
 """From the items' indices and a CPU generator to the arguments of the model's ``loss``."""
 
 _HISTORY_ROWS = 200
+_ROWS_PER_VALIDATION = 10
 _POOLED_BATCHES = 6
 
 
@@ -57,6 +59,8 @@ class Stage:
     max_gradient_norm: float = math.inf
     lengths: Tensor | None = None
     """Each item's length, if they differ. Batches then hold items of about one length."""
+    validation: tuple[Tensor | None, ...] | None = None
+    """A batch of held-out items. The stage then ends with the weights that did best on it."""
 
     def rate(self, step: int) -> float:
         rising = (step + 1) / max(self.warmup * self.steps, 1)
@@ -74,7 +78,8 @@ def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: 
     model.to(run.device).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(parameters, betas=stage.betas, fused=True)
-    done = load_checkpoint(run, stage.name, model, optimizer)
+    validation = Validation(stage.validation or (), run.device)
+    done, validation.best = load_checkpoint(run, stage.name, model, optimizer)
     if done > stage.steps:
         raise InputError(
             f"{run.path} has had {done} {stage.name} steps, but got {stage.steps}; "
@@ -84,6 +89,7 @@ def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: 
         drop_later_checkpoints(run)
     take_step = _Step(model, load_batch, optimizer, stage, run)
     recent: list[list[float]] = []
+    history, steps_per_row = run.history[stage.name], max(stage.steps // _HISTORY_ROWS, 1)
     saved_at, saved_step = time.monotonic(), done
     bar = tqdm(
         desc=stage.name, total=stage.steps, initial=done, mininterval=1, disable=not run.is_writer
@@ -96,15 +102,18 @@ def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: 
             _check_finite(values, step, saved_step, stage)
             optimizer.step()
             recent.append(list(values.values()))
-            if step % max(stage.steps // _HISTORY_ROWS, 1) == 0 or step == stage.steps:
+            if step % steps_per_row == 0 or step == stage.steps:
                 means = dict(zip(values, np.mean(recent, 0).tolist(), strict=True))
-                run.history[stage.name].append({"step": step, **means})
+                checked = step % (_ROWS_PER_VALIDATION * steps_per_row) == 0 or step == stage.steps
+                if stage.validation and checked:
+                    means |= validation.score(model, history)
+                history.append({"step": step, **means})
                 bar.set_postfix(loss=f"{means['loss']:.4g}", refresh=False)
                 recent.clear()
             bar.update()
             due = time.monotonic() - saved_at >= run.options.checkpoint_seconds
             if due or stopping or step == stage.steps:
-                save_checkpoint(run, stage.name, model, optimizer, step)
+                save_checkpoint(run, stage.name, model, optimizer, step, validation.best)
                 saved_at, saved_step = time.monotonic(), step
             if stopping:
                 break
@@ -112,6 +121,8 @@ def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: 
         raise Interrupted(
             f"stopped after {stage.name} step {saved_step}; go on with --resume --out {run.path}"
         )
+    if validation.best:
+        model.load_state_dict(validation.best)
     model.eval()
 
 

@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from flowkit_examples import files
+from flowkit_examples.training.validation import PREFIX, best_row
 
 
 def tile(images: Tensor, *, gap: int = 1) -> Tensor:
@@ -49,12 +50,12 @@ def save_figure(path: Path, figure: Figure) -> None:
 
 
 def plot_history(history: dict[str, list[dict[str, float]]]) -> Figure:
-    """Draw one panel for each term of each stage."""
+    """Draw one panel for each term of each stage, with its held-out curve if it has one."""
     panels = [
         (stage, term, rows)
         for stage, rows in history.items()
         for term in (rows[0] if rows else ())
-        if term not in ("step", "gradient_norm")
+        if term not in ("step", "gradient_norm") and not term.startswith(PREFIX)
     ]
     columns = 3
     lines = max(math.ceil(len(panels) / columns), 1)
@@ -62,9 +63,19 @@ def plot_history(history: dict[str, list[dict[str, float]]]) -> Figure:
     for index, (stage, term, rows) in enumerate(panels):
         axes = figure.add_subplot(lines, columns, index + 1)
         values = np.array([row[term] for row in rows])
-        axes.plot([row["step"] for row in rows], values, marker="." if len(rows) < 20 else "")
+        marker = "." if len(rows) < 20 else ""
+        axes.plot([row["step"] for row in rows], values, marker=marker, label="training")
         # The first steps are so far off that they would flatten the rest.
         settled = values[len(values) // 20 :]
+        if best := best_row(rows):
+            steps, held_out = np.array(
+                [(row["step"], row[PREFIX + term]) for row in rows if PREFIX + term in row]
+            ).T
+            axes.plot(steps, held_out, marker=".", label="validation")
+            axes.axvline(best["step"], color="grey", linestyle=":", label="kept")
+            settled = np.append(settled, held_out[np.isfinite(held_out)])
+            if index == 0:
+                axes.legend(fontsize=8, frameon=False)
         if margin := 0.1 * np.ptp(settled):
             axes.set_ylim(settled.min() - margin, settled.max() + margin)
         axes.set_title(f"{stage}: {term.replace('_', ' ')}", fontsize=10)

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import errno
 import json
@@ -14,8 +15,10 @@ from torch.testing import assert_close
 from flowkit_examples import files
 from flowkit_examples.errors import InputError
 from flowkit_examples.training.folder import RunFolder
-from flowkit_examples.training.loop import Stage, _batches
+from flowkit_examples.training.loop import Loss, Stage, _batches, fit
+from flowkit_examples.training.options import TrainOptions
 from flowkit_examples.training.report import Report
+from flowkit_examples.training.run import training_run
 from tests import processes
 from tests.training import toy
 
@@ -192,3 +195,27 @@ def test_ragged_items_are_batched_by_length_and_each_comes_once_an_epoch():
     assert (lengths[batches].diff() == 0).all()
     assert batches[6:].flatten().sort().values.tolist() == list(range(24))
     assert torch.equal(next(_batches(24, stage, run, 8)), batches[8])
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_stage_ends_with_the_weights_that_did_best_on_held_out_items(tmp_path, broken):
+    """Training pulls one number from 0 to 2, and so past the 1 that the held-out item wants."""
+
+    class Number(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.value = torch.nn.Parameter(torch.zeros(()))
+
+        def loss(self, target, *, progress, generator):
+            if self.training and broken and progress > 0.9 and not resume:
+                raise KeyboardInterrupt
+            return Loss((self.value - target).square().mean())
+
+    stage = Stage("only", 200, 1, 0.02, validation=(torch.ones(1),))
+    for resume in False, True:
+        options, model = TrainOptions(out=tmp_path, resume=resume, checkpoint_seconds=0), Number()
+        with training_run(options, "toy") as run, contextlib.suppress(KeyboardInterrupt):
+            run.write_config(model={}, data={})
+            fit(model, lambda *_: (torch.tensor([2.0]),), 1, stage, run)
+    assert model.value.item() == pytest.approx(1, abs=0.08)
+    assert tensors(tmp_path, "checkpoint-only")["model/value"] > 1.5
