@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 _PACKAGES = {"av": "av", "filelock": "filelock", "matplotlib": "matplotlib", "PIL": "pillow"} | {
-    name: name for name in ("safetensors", "scipy", "tqdm", "tyro")
+    name: name for name in ("librosa", "safetensors", "scipy", "tqdm", "tyro")
 }
 
 

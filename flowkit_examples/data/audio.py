@@ -34,6 +34,8 @@ from flowkit_examples.data.mel import HOP_SECONDS, LogMel
 from flowkit_examples.data.sequences import Clips, check_clip_length
 from flowkit_examples.errors import InputError
 
+RATE, BANDS = 8000, 40
+
 
 def read_audio(path: PathLike, *, rate: int | None = None) -> tuple[Tensor, int]:
     """Read a WAV or FLAC file as the mean of its channels, with full scale at ±1.
@@ -60,8 +62,8 @@ def read_spectrograms(
     path: PathLike,
     *,
     frames: int | None = None,
-    rate: int = 8000,
-    bands: int = 40,
+    rate: int = RATE,
+    bands: int = BANDS,
     skip_damaged: bool = False,
 ) -> Clips:
     """Read sounds as log-mel spectrograms: float32 clips ``(T, bands)``, a frame every 16 ms.

@@ -29,7 +29,7 @@ from flowkit_examples.errors import InputError
 from flowkit_examples.files import PARTIAL, atomic
 
 # Raise this whenever the same file and options would decode to other frames.
-_VERSION = 1
+_VERSION = 2
 _BLOCK_BYTES = 2**22
 
 logger = logging.getLogger(__name__)
@@ -46,6 +46,8 @@ class Header(NamedTuple):
     """For an array of pictures, its type and its greatest value."""
     columns: tuple[str, ...] = ()
     """For a table with a header, the names of its columns of numbers."""
+    step_shape: tuple[int, ...] = ()
+    """For an array of vectors, the axes of one time step before they are flattened."""
 
 
 Plan = dict[str, Any]

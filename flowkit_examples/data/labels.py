@@ -55,15 +55,17 @@ def read_labels(path: str | Path, names: Sequence[str]) -> dict[str, np.ndarray]
     }
 
 
-def read_classes(path: str | Path, names: Sequence[str], factor: str | None = None) -> list[str]:
+def read_classes(
+    path: str | Path, names: Sequence[str], factor: str | None = None, remedy: str = ""
+) -> list[str]:
     """Like :func:`read_labels`, but give the class names of one factor, by default the only one."""
     table, factors, matches = _open(path, names)
     fitting = [column for name, column in factors.items() if factor in (None, name)]
     if len(fitting) != 1:
-        raise InputError(
-            f"{path}: expected one column of classes; choose among {', '.join(factors)} "
-            "with --label-column"
-        )
+        names_of_columns = ", ".join(factors)
+        advice = f"choose among {names_of_columns} with --label-column"
+        advice = f"it has {names_of_columns}, so {remedy}" if remedy else advice
+        raise InputError(f"{path}: expected one column of classes; {advice}")
     return _by_name(table, fitting[0], matches, names, classes_of)
 
 

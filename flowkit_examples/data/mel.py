@@ -1,4 +1,4 @@
-"""Log-mel spectrograms of a sound that arrives in pieces."""
+"""Log-mel spectrograms of a sound that arrives in pieces, and the way back."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -12,6 +12,7 @@ HOP_SECONDS = 0.016
 
 # Above the rounding noise of 16 bits, so that silence is the same however it was saved.
 _FLOOR = 1e-9
+_SHARPENINGS = 20
 
 
 class LogMel:
@@ -44,3 +45,18 @@ class LogMel:
                 power = np.abs(np.fft.rfft(windows * self.window)) ** 2
                 yield np.log(power @ self.filters + _FLOOR)
                 held = held[len(windows) * self.hop :]
+
+    def inverse(self, frames: np.ndarray) -> np.ndarray:
+        """Samples whose spectrogram is about ``(T, bands)``, with phases by Griffin and Lim."""
+        import librosa  # It takes seconds to load, and only a written sound needs it.
+
+        power = np.exp(frames.astype(np.float64))
+        spectra = (power / self.filters.sum(0)) @ self.filters.T
+        for _ in range(_SHARPENINGS):  # Richardson and Lucy's steps, which stay positive.
+            spectra *= (power / (spectra @ self.filters + _FLOOR**2)) @ self.filters.T
+        return librosa.griffinlim(
+            np.pad(self.hop * np.sqrt(spectra), [(0, 2), (0, 0)]).T,
+            n_iter=64,
+            hop_length=self.hop,
+            random_state=0,
+        )[: len(frames) * self.hop - 1]

@@ -6,7 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from flowkit_examples.data import cache
@@ -62,7 +62,8 @@ def read_clips(
         fps: Take the frame that is on screen this many times a second. By default each stored
             frame is taken once, as it always is from arrays and folders of frames.
         crop: For a picture of another shape, ``"center"`` keeps its middle, ``"pad"`` adds black
-            bars and ``"stretch"`` distorts it.
+            bars and ``"stretch"`` distorts it. ``"none"`` keeps the commonest shape, scaled down
+            until its longer side is ``size``, and gives bars to any other.
         channels: 1 or 3. By default files are RGB, and arrays keep what they have.
         layout: The axes of arrays, such as ``"NTHWC"`` or ``"TNHW"``. By default they are inferred.
         enlarge: If false, ``size`` is lowered until no picture has to be enlarged.
@@ -83,7 +84,10 @@ def read_clips(
     if fps is not None and not 0 < fps <= MAX_FPS:
         raise InputError(f"expected --fps to be above 0 and at most {MAX_FPS}, got {fps}")
     layout = given_layout(layout, "NTCHW", "HW")
-    options = _Options(frame_size(size), crop, channels, layout, enlarge, fps and float(fps))
+    fitting = "pad" if crop == "none" else crop
+    options = _Options(frame_size(size), fitting, channels, layout, enlarge, fps and float(fps))
+    if crop == "none" and not isinstance(size, tuple | list):
+        options = replace(options, size=None, longest=size)
     path = existing(path)
     root, names = list_files(path, known := VIDEOS + IMAGES + ARRAYS)
     folders: dict[str, list[str]] = {}
@@ -113,7 +117,7 @@ def read_images(
         size: The side of a square image, or its height and width. By default, the commonest size.
         longest: Without a ``size``, scale the commonest size down until no side is longer.
         channels: 1 or 3. By default 1 if no image has any colour.
-        crop: As in `read_clips`.
+        crop: ``"center"``, ``"pad"`` or ``"stretch"``, as in `read_clips`.
         layout: The axes of arrays, such as ``"NHWC"``. By default they are inferred.
         enlarge: If false, a given ``size`` is lowered until no image has to be enlarged.
         skip_damaged: Leave out damaged files, with a warning that names each.

@@ -80,6 +80,8 @@ class Clips(_Items):
         starts: Each clip's first frame in its source.
         lengths: Each clip's number of frames.
         shape: The shape of one frame: ``(C, H, W)`` for video, and otherwise ``(D,)``.
+        step_shape: The axes that a vector had in its array, such as ``(joints, 3)``.
+        columns: The names of a vector's numbers, if they came from tables with a header.
         fps: The median frame rate of the sources, or None if none of them has one.
         skipped: The damaged files that were left out.
 
@@ -97,6 +99,8 @@ class Clips(_Items):
         super().__init__(entry)
         rates = [rate for rate in entry.contents.rates if rate]
         self.fps = statistics.median_low(rates) if rates else None
+        self.step_shape = tuple(entry.contents.plan.get("step_shape", self.shape))
+        self.columns: list[str] = entry.contents.plan.get("columns", [])
         self.sources: list[str] = []
         self.starts: list[int] = []
         self.lengths: list[int] = []

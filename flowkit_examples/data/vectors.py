@@ -33,6 +33,7 @@ def read_vectors(
     *,
     frames: int | None = None,
     layout: str | None = None,
+    step_shape: tuple[int, ...] = (),
     skip_damaged: bool = False,
 ) -> Clips:
     """Read sequences of vectors, into float32 clips ``(T, D)``.
@@ -42,6 +43,8 @@ def read_vectors(
             sequence starts, a CSV or TSV table with a row for each time step, or a folder of these.
         frames: Cut each sequence into clips of this length, as `read_clips` does.
         layout: The axes of arrays, such as ``"NDT"``. Several D axes are flattened into one.
+        step_shape: The axes of one time step, if they are known from other data. An array that
+            has just these after its first is one sequence.
         skip_damaged: Leave out damaged files, with a warning that names each.
     """
     check_clip_length(frames)
@@ -58,8 +61,10 @@ def read_vectors(
         )
     if not names:
         raise nothing_found(path, "arrays or tables", ARRAYS + TABLES)
-    reader = _Reader(root, names, layout)
-    return Clips(cache.load(path, ["vectors", layout], reader, skip_damaged), names, frames)
+    reader = _Reader(root, names, layout, step_shape)
+    return Clips(
+        cache.load(path, ["vectors", layout, step_shape], reader, skip_damaged), names, frames
+    )
 
 
 @dataclass
@@ -67,18 +72,21 @@ class _Reader:
     root: Path
     names: list[str]
     layout: str | None
+    step_shape: tuple[int, ...]
 
     def stamp(self, name: str) -> str:
         return stamp(self.root / name)
 
     def probe(self, name: str) -> Header:
         path, frames, widths = self.root / name, 0, set()
+        step: tuple[int, ...] = ()
         if suffix(name) not in ARRAYS:
             steps, columns = _table(path)
             return Header(steps.shape[1:], len(steps), columns=columns)
         for stored in stored_arrays(path):
             axes = list(zip(self._layout(stored), stored.shape, strict=True))
-            width = math.prod(size for letter, size in axes if letter == "D")
+            step = tuple(size for letter, size in axes if letter == "D")
+            width = math.prod(step)
             if width > MAX_FEATURES:
                 raise InputError(
                     f"{path}: expected at most {MAX_FEATURES:,} numbers in a time step, got "
@@ -89,20 +97,22 @@ class _Reader:
             widths.add(width)
         if len(widths) > 1:
             raise Damaged(f"its arrays differ in width: {sorted(widths)}")
-        return Header((widths.pop(),), frames)
+        return Header((widths.pop(),), frames, step_shape=step)
 
     def plan(self, headers: dict[str, Header]) -> Plan:
         shape = Counter(header.shape for header in headers.values()).most_common(1)[0][0]
         columns = next((h.columns for h in headers.values() if h.shape == shape and h.columns), ())
-        return {"shape": list(shape), "dtype": "float32", "columns": list(columns)}
+        step = next(h.step_shape for h in headers.values() if h.shape == shape) or shape
+        return {"shape": [*shape], "dtype": "float32", "columns": [*columns], "step_shape": [*step]}
 
     def decode(self, name: str, plan: Plan, out: Writer) -> None:
         path, (width,) = self.root / name, plan["shape"]
         if suffix(name) not in ARRAYS:
-            steps, columns = _table(path)
-            if len(set(columns)) == len(columns) == width and set(columns) == set(plan["columns"]):
-                steps = steps[:, [columns.index(column) for column in plan["columns"]]]
-            elif columns and list(columns) != plan["columns"]:
+            steps, titles = _table(path)
+            columns, wanted = ([n.casefold() for n in names] for names in (titles, plan["columns"]))
+            if len(set(columns)) == len(columns) == width and set(columns) == set(wanted):
+                steps = steps[:, [columns.index(column) for column in wanted]]
+            elif columns and columns != wanted:
                 out.note = "the columns are named unlike the first table's, and are taken in order"
             _write(steps, "", width, out)
             return
@@ -120,6 +130,7 @@ class _Reader:
         # Among many, an array of (T, joints, 2 or 3) is one skeleton's recording.
         among_many = len(self.names) > 1 or stored.label != ""
         skeleton = among_many and len(stored.shape) == 3 and stored.shape[2] in (2, 3)
+        skeleton = skeleton or stored.shape[1:] == self.step_shape
         single = stored.offsets or len(stored.shape) < 3 or skeleton
         return ("T" if single else "NT").ljust(len(stored.shape), "D")
 
@@ -129,7 +140,7 @@ def _table(path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
     try:
         table = read_table(path)
         columns = table.numeric_columns()
-        names = tuple(table.header[i].casefold() for i in columns) if table.header else ()
+        names = tuple(table.header[i] for i in columns) if table.header else ()
         return table.matrix(columns), names
     except InputError as error:
         raise Damaged(str(error).replace(str(path), "").lstrip(":, ")) from error
