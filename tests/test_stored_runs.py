@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from flowkit_examples import align, cnf_video, launch, vitae
-from flowkit_examples.training.folder import FORMAT_VERSION
 
 RUNS = Path(__file__).with_name("stored_runs")
 
@@ -16,7 +15,8 @@ RUNS = Path(__file__).with_name("stored_runs")
 def video_outputs(folder, x):
     model = cnf_video.load(folder)
     static, dynamic = model.encode(x)
-    return static, dynamic, model.decode(static.flip(0), dynamic), model.frame_log_prob(x)
+    density = [model.frame_log_prob(x)] if model.config.recipe.model == "flow" else []
+    return static, dynamic, model.decode(static.flip(0), dynamic), *density
 
 
 def vitae_outputs(folder, x):
@@ -32,21 +32,33 @@ def align_outputs(folder, x):
 OUTPUTS = {"video": video_outputs, "vitae": vitae_outputs, "align": align_outputs}
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("application", OUTPUTS)
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in RUNS.glob("*/config.json")))
 @torch.no_grad()
-def test_a_stored_run_gives_the_codes_that_it_always_gave(application, version):
-    folder = RUNS / f"{application}-{version}"
+def test_a_stored_run_gives_the_codes_that_it_always_gave(name):
+    folder, application = RUNS / name, name.split("-")[0]
     inputs, *expected = np.load(folder / "expected.npz").values()
     outputs = OUTPUTS[application](folder, torch.from_numpy(inputs))
     for output, values in zip(outputs, expected, strict=True):
         assert output.numpy() == pytest.approx(values, abs=1e-4, rel=1e-4)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_checkpoint_resumes(version, tmp_path, capsys):
-    """The applications share one kind of checkpoint, so only the smallest keeps its own."""
-    folder = shutil.copytree(RUNS / f"align-{version}", tmp_path / "run")
+def test_a_video_run_of_format_1_resumes_with_its_own_recipe(tmp_path, capsys):
+    """Its flow is finished and its motion prior is not, as after a kill."""
+    folder = shutil.copytree(RUNS / "video-1-vectors", tmp_path / "run")
+    (folder / "model.safetensors").unlink()
+    for _ in range(2):
+        launch.video(
+            ["train", "--resume", "--data", str(RUNS / "vectors.npy"), "--out", str(folder)]
+        )
+        assert "look" not in capsys.readouterr().err
+    inputs, *expected = np.load(folder / "expected.npz").values()
+    outputs = video_outputs(folder, torch.from_numpy(inputs))
+    for output, values in zip(outputs[:3], expected[:3], strict=True):
+        assert output.numpy() == pytest.approx(values, abs=1e-4, rel=1e-4)
+
+
+def test_a_stored_checkpoint_resumes(tmp_path, capsys):
+    folder = shutil.copytree(RUNS / "align-1", tmp_path / "run")
     flags = ["--data", str(RUNS / "align.npy"), "--steps", "21", "--out", str(folder)]
     launch.align(["train", "--resume", *flags])
     assert " 20/21" in capsys.readouterr().err

@@ -51,7 +51,7 @@ class DSVAE(nn.Module):
 
     def __init__(self, features: int, recipe: Recipe) -> None:
         super().__init__()
-        self.features, hidden = features, recipe.hidden
+        self.features, self.recipe, hidden = features, recipe, recipe.hidden
         self.frame_net = dense(features, hidden, 2 * _MEMORY)
         self.forwards = nn.LSTM(2 * _MEMORY, _MEMORY, batch_first=True)
         self.backwards = nn.LSTM(2 * _MEMORY, _MEMORY, batch_first=True)
@@ -105,7 +105,7 @@ class Pass:
     def __init__(
         self, model: DSVAE, x: Tensor, lengths: Tensor | None, generator: torch.Generator
     ) -> None:
-        self.real = real_frames(x, lengths)
+        self.real, self.recipe = real_frames(x, lengths), model.recipe
         self.q_static, self.static, self.q_dynamic = model.posteriors(x, lengths, generator)
         self.dynamic = _draw(self.q_dynamic, generator)
         decoded = model.decode(self.static, self.dynamic, lengths)
@@ -118,7 +118,8 @@ class Pass:
 
     def loss(self, static_weight: float, **weighted: tuple[float, Tensor]) -> Loss:
         terms = self.terms
-        total = static_weight * terms["static_kl"] + terms["dynamic_kl"] - terms["log_likelihood"]
+        total = static_weight * self.recipe.static_kl * terms["static_kl"]
+        total = total + self.recipe.dynamic_kl * terms["dynamic_kl"] - terms["log_likelihood"]
         total = total.mean() + sum(weight * term for weight, term in weighted.values())
         extra = {name: term for name, (_, term) in weighted.items()}
         return Loss(total / self.real.shape[1], **terms, **extra)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowkit.losses import bernoulli_log_likelihood, gaussian_log_likelihood
-from flowkit_examples.cnf_video.centring import Centring
+from flowkit.spatial import warp
+from flowkit_examples.cnf_video.perspective import Perspective
 from flowkit_examples.training.loop import Loss
 
 # Noise makes neighbouring latents decode alike, and the norm's price stops the encoder from
@@ -17,10 +18,15 @@ _LATENT_NOISE = 0.1
 _NORM_WEIGHT = 0.05
 
 _PATCH = 4
+# The latents that hold a perspective, and the factor that lifts its steps above the flow's noise.
+_WARPED, _WARP_SCALE = 3, 6.0
 
 
 class Codec(nn.Module):
     """Maps frames ``(N, *shape)`` to latents ``(N, D)`` and back."""
+
+    placed = 0
+    """How many of the first latents say where the subject stands."""
 
     def initialize(self, frames: Tensor) -> None:
         """Take the data's scale from some of its frames, before training."""
@@ -79,22 +85,20 @@ class ImageAutoencoder(NoisyAutoencoder):
     is no batch norm, so a frame's latent and gradient do not depend on the rest of its batch.
     """
 
-    def __init__(self, channels: int, size: int, latents: int, may_centre: bool = True) -> None:
+    def __init__(self, shape: tuple[int, ...], latents: int) -> None:
         super().__init__()
-        self.centring, self.may_centre = Centring(channels, size), may_centre and latents > 2
-        halvings = max(math.ceil(math.log2(size / (4 * _PATCH))), 0)
-        stride = _PATCH * 2**halvings
-        side, widths = math.ceil(size / stride), [32] + [64] * halvings
-        self.size, self.padded_size = size, side * stride
-        flat = widths[-1] * side**2
+        channels, self.height, self.width = shape
+        halvings = max(math.ceil(math.log2(max(shape[1:]) / (4 * _PATCH))), 0)
+        self.stride, widths = _PATCH * 2**halvings, [32] + [64] * halvings
+        smallest = (widths[-1], *(math.ceil(side / self.stride) for side in shape[1:]))
         self.encoder = nn.Sequential(nn.Conv2d(channels, 32, _PATCH + 2, _PATCH, 1), nn.SiLU())
-        self.decoder = dense(latents, 256, flat)
-        self.decoder.extend([nn.SiLU(), nn.Unflatten(1, (widths[-1], side, side))])
+        self.decoder = dense(latents, 256, math.prod(smallest))
+        self.decoder.extend([nn.SiLU(), nn.Unflatten(1, smallest)])
         for inputs, outputs in pairwise(widths):
             self.encoder.extend([nn.Conv2d(inputs, outputs, 4, 2, 1), nn.SiLU()])
         for inputs, outputs in pairwise(reversed(widths)):
             self.decoder.extend([nn.ConvTranspose2d(inputs, outputs, 4, 2, 1), nn.SiLU()])
-        self.encoder.extend([nn.Flatten(), *dense(flat, 256, latents)])
+        self.encoder.extend([nn.Flatten(), *dense(math.prod(smallest), 256, latents)])
         for weight in self.parameters():
             if weight.ndim > 1:
                 weight.data *= 2  # PyTorch's default lets the signal fade with each layer.
@@ -103,41 +107,62 @@ class ImageAutoencoder(NoisyAutoencoder):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def initialize(self, frames: Tensor) -> None:
-        if self.may_centre:
-            self.centring.initialize(frames)
         brightness = frames.mean((0, 2, 3)).logit(1e-2)
         self.get_parameter("output.bias").data.copy_(brightness.repeat_interleave(_PATCH**2))
 
     def encode(self, frames: Tensor) -> Tensor:
-        if not self.centring.used:
-            return self._encode(frames)
-        place = self.centring.place(frames)
-        return torch.cat([place, self._encode(self.centring.moved(frames, -place))[:, 2:]], 1)
-
-    def perturbed(self, latents: Tensor, generator: torch.Generator) -> Tensor:
-        exact = 2 if self.centring.used else 0  # Noise on the place would only teach it to blur.
-        return torch.cat([latents[:, :exact], super().perturbed(latents[:, exact:], generator)], 1)
-
-    def _encode(self, frames: Tensor) -> Tensor:
-        if extra := self.padded_size - self.size:
-            frames = F.pad(frames, (0, extra, 0, extra), mode="replicate")
+        if any(extra := (0, -self.width % self.stride, 0, -self.height % self.stride)):
+            frames = F.pad(frames, extra, mode="replicate")
         return self.encoder(frames.contiguous(memory_format=torch.channels_last))
 
     def decode(self, latents: Tensor) -> Tensor:
-        return self._logits(latents).sigmoid()
+        return self.logits(latents).sigmoid()
 
     def log_likelihood(self, latents: Tensor, frames: Tensor) -> Tensor:
-        return bernoulli_log_likelihood(self._logits(latents), frames)
+        return bernoulli_log_likelihood(self.logits(latents), frames)
 
-    def _logits(self, latents: Tensor) -> Tensor:
-        if not self.centring.used:
-            return self._draw(latents)
-        centred = self._draw(F.pad(latents[:, 2:], (2, 0)))
-        return self.centring.moved(centred.to(latents.dtype), latents[:, :2].detach())
-
-    def _draw(self, latents: Tensor) -> Tensor:
+    def logits(self, latents: Tensor) -> Tensor:
         logits = F.pixel_shuffle(self.output(self.decoder(latents)), _PATCH)
-        return logits[..., : self.size, : self.size].contiguous()
+        return logits[..., : self.height, : self.width].contiguous()
+
+
+class WarpingAutoencoder(ImageAutoencoder):
+    """Encodes a frame with its perspective undone, and puts that perspective before the latents.
+
+    A small autoencoder otherwise spends itself on learning every shape anew in every place and
+    size. The perspective is trained first, and has no gradient here.
+    """
+
+    placed = 2
+
+    def __init__(self, shape: tuple[int, ...], latents: int) -> None:
+        super().__init__(shape, latents - _WARPED)
+        self.perspective = Perspective(shape)
+
+    def initialize(self, frames: Tensor) -> None:
+        super().initialize(frames)
+        self.perspective.initialize(frames)
+
+    def encode(self, frames: Tensor) -> Tensor:
+        with torch.autocast(frames.device.type, enabled=False):
+            perspectives = self.perspective(frames)
+        upright = warp(frames, self.perspective.transform(perspectives).inv)
+        return torch.cat([_WARP_SCALE * perspectives, super().encode(upright)], 1)
+
+    def perspectives(self, latents: Tensor) -> Tensor:
+        return latents[..., :_WARPED] / _WARP_SCALE
+
+    def moved(self, latents: Tensor, perspectives: Tensor) -> Tensor:
+        return torch.cat([_WARP_SCALE * perspectives.to(latents), latents[..., _WARPED:]], -1)
+
+    def perturbed(self, latents: Tensor, generator: torch.Generator) -> Tensor:
+        # Noise on the perspective would only teach it to blur.
+        noisy = super().perturbed(latents[:, _WARPED:], generator)
+        return torch.cat([latents[:, :_WARPED].detach(), noisy], 1)
+
+    def logits(self, latents: Tensor) -> Tensor:
+        upright = super().logits(latents[:, _WARPED:]).to(latents.dtype)
+        return warp(upright, self.perspective.transform(self.perspectives(latents)))
 
 
 class SpectrumAutoencoder(NoisyAutoencoder):

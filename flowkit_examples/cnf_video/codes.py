@@ -1,56 +1,150 @@
-"""The paper's model of latent sequences (its figure 3), and the prior over finished motions."""
+"""A static code f, and a flow given f to the dynamic codes λ, with two ways to train them."""
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributions import Normal
+from torch.distributions import Distribution, Normal
 
 from flowkit.flows import (
-    ActNorm,
-    Chain,
-    ConditionalAffine,
     FlowPrior,
-    InvertibleLinear,
-    LSTMFlow,
-    RecurrentCoupling,
-    SequenceFlow,
 )
 from flowkit.losses import agreement_penalty, elbo, gaussian_log_likelihood, kl, warmup
 from flowkit.posteriors import AggregatedEncoder
-from flowkit_examples.cnf_video.codecs import dense, with_noise
-from flowkit_examples.cnf_video.padding import real_frames
+from flowkit_examples.cnf_video.codecs import with_noise
+from flowkit_examples.cnf_video.layers import conditional_flow
+from flowkit_examples.cnf_video.look import LookEncoder, look_net
+from flowkit_examples.cnf_video.padding import real_frames, time_mean, time_median
 from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.cnf_video.rhythm import RhythmPrior
 from flowkit_examples.training.loop import Loss
 
+_CYCLE_NOISE = 0.2  # So that a swap cannot pass by a detail that only the look encoder sees.
+
 
 class StaticDynamicFlow(nn.Module):
-    """A static code f from all the frames, and a flow, given f, to the dynamic codes λ."""
+    """The paper's figure 3. A subclass says what f is, and gives the loss."""
 
-    def __init__(self, features: int, recipe: Recipe, of_sound: bool = False) -> None:
+    def __init__(
+        self, features: int, recipe: Recipe, placed: int, static_encoder: nn.Module
+    ) -> None:
         super().__init__()
-        self.features, self.recipe = features, recipe
-        net = dense(features, 128, 128, 2 * recipe.static)
-        net.get_parameter("4.bias").data[recipe.static :] = -4.0  # Scales start at e^-2.
-        self.static_encoder = AggregatedEncoder(net)
-        # There is no autoregressive layer, and the LSTMs are narrow: they can read who is
-        # moving from the frames before, and f is then not needed.
-        sizes = features, recipe.static, recipe.hidden
-        layers = [ActNorm(features), ConditionalAffine(*sizes)]
-        for index in range(recipe.layers):
-            memory = recipe.memory if index >= recipe.layers - (recipe.lstms or 0) else 0
-            coupling = RecurrentCoupling(
-                *sizes,
-                flip=index % 2 == 1,
-                memory_features=memory,
-                remember_context=not recipe.blind_lstms,
-            )
-            layers += [InvertibleLinear(features), coupling]
-        self.flow = SequenceFlow(Chain(layers), features)
+        self.features, self.recipe, self.static_encoder = features, recipe, static_encoder
+        self.flow = conditional_flow(features, recipe, placed)
         self.prior = FlowPrior(recipe.static, layers=2)
+
+    def posterior(self, x: Tensor, lengths: Tensor | None) -> Distribution:
+        """q(f | x), a diagonal Gaussian."""
+        raise NotImplementedError
+
+    def steady_static(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        """An f that one odd frame cannot move: the median of the frames' own estimates."""
+        raise NotImplementedError
+
+    def initialize(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> None:
+        noisy = with_noise(x, self.recipe.noise, generator)
+        self.flow.initialize(noisy, self.posterior(x, lengths).mean, lengths=lengths)
+
+    def encode(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+        static = self.posterior(x, lengths).mean
+        return static, self.flow.encode(x, static, lengths=lengths)
+
+    def decode(self, static: Tensor, dynamic: Tensor, lengths: Tensor | None) -> Tensor:
+        return self.flow.decode(dynamic, static, lengths=lengths)
+
+    def bound(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> Tensor:
+        """A true ELBO of the noisy latents, ``(B,)``, from one sample of the posterior."""
+        q = self.posterior(x, lengths)
+        static = with_noise(q.mean, q.stddev, generator)
+        noisy = with_noise(x, self.recipe.noise, generator)
+        log_likelihood = self._evidence(noisy, static, lengths, generator)
+        return elbo(log_likelihood, kl(q, self.prior, generator=generator)).bound
+
+    def _evidence(
+        self, x: Tensor, static: Tensor, lengths: Tensor | None, generator: torch.Generator
+    ) -> Tensor:
+        """log p(x | f), or a bound on it."""
+        return self.flow.log_prob(x, static, lengths=lengths)
+
+
+class ContrastedFlow(StaticDynamicFlow):
+    """f is a look that was learned before the flow, and is frozen here.
+
+    It still says a little about the action, and a flow takes out of λ whatever f says. So training
+    blurs f, and charges a swap for changing the motion or for missing the look.
+    """
+
+    static_encoder: LookEncoder
+
+    def __init__(self, features: int, recipe: Recipe, placed: int = 0) -> None:
+        super().__init__(features, recipe, placed, LookEncoder(features, recipe.static, placed))
+        self.radius = math.sqrt(recipe.static)  # Each number of f is then about 1 in size.
+
+    def posterior(self, x: Tensor, lengths: Tensor | None) -> Distribution:
+        static = self.radius * self.static_encoder(x, lengths)
+        blur = self.radius * max(self.recipe.blur, 1e-3) * self.static_encoder.scatter
+        return Normal(static, blur.expand_as(static), validate_args=False)
+
+    def steady_static(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        looks = self.static_encoder.frames(x)
+        return self.radius * F.normalize(time_median(looks, real_frames(x, lengths)))
+
+    def loss(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        same_look: Tensor,
+        *,
+        progress: float,
+        generator: torch.Generator,
+    ) -> Loss:
+        """Explain windows ``x`` by the f of other frames, ``(B, N, D)``, that share their look."""
+        q, real = self.posterior(same_look, None), real_frames(x, lengths)
+        static = with_noise(q.mean, q.stddev, generator)
+        noisy = with_noise(x, self.recipe.noise, generator)
+        dynamic, logdet, _ = self.flow.transform.forward_frames(noisy, static)
+        energy = (dynamic.square().sum(-1) + self.features * math.log(2 * math.pi)) / 2
+        log_likelihood = time_mean(logdet - energy, real)
+        static_kl = kl(q, self.prior, generator=generator)  # Only the prior learns from it.
+
+        donors = q.mean.roll(1, 0)
+        swapped = self.flow.decode(dynamic, donors)
+        change = swapped - noisy
+        unevenness = time_mean((change - time_mean(change, real)[:, None]).square().sum(-1), real)
+        looks = self.static_encoder.frames(with_noise(swapped, _CYCLE_NOISE, generator))
+        look_error = 1 - (time_mean(looks, real) * donors).sum(1) / self.radius
+
+        penalties = self.recipe.evenness * unevenness + self.recipe.cycle * look_error
+        return Loss(
+            (penalties - log_likelihood + self.recipe.beta * static_kl / x.shape[1]).mean(),
+            log_likelihood=log_likelihood,
+            static_kl=static_kl,
+            unevenness=unevenness,
+            look_error=look_error,
+        )
+
+
+class ShuffledFlow(StaticDynamicFlow):
+    """The paper's training: f is a product of each frame's Gaussian, and learns with the flow."""
+
+    static_encoder: AggregatedEncoder
+
+    def __init__(
+        self, features: int, recipe: Recipe, placed: int = 0, of_sound: bool = False
+    ) -> None:
+        net = look_net(features, 2 * recipe.static, placed)
+        net[-1].get_parameter("bias").data[recipe.static :] = -4.0  # Scales start at e^-2.
+        super().__init__(features, recipe, placed, AggregatedEncoder(net))
         with_rhythm = recipe.rhythm and not recipe.paper_loss
         self.rhythm = RhythmPrior(features, 128, of_sound) if with_rhythm else None
+
+    def posterior(self, x: Tensor, lengths: Tensor | None) -> Distribution:
+        return self.static_encoder(x, lengths=lengths).aggregate
+
+    def steady_static(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        estimates = self.static_encoder(x, lengths=lengths).frames.mean
+        return time_median(estimates, real_frames(x, lengths))
 
     def loss(
         self, x: Tensor, lengths: Tensor | None, *, progress: float, generator: torch.Generator
@@ -74,26 +168,11 @@ class StaticDynamicFlow(nn.Module):
             disagreement=disagreement,
         )
 
-    def initialize(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> None:
-        static = self.static_encoder(x, lengths=lengths).aggregate.mean
-        self.flow.initialize(with_noise(x, self.recipe.noise, generator), static, lengths=lengths)
-
-    def encode(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-        static = self.static_encoder(x, lengths=lengths).aggregate.mean
-        return static, self.flow.encode(x, static, lengths=lengths)
-
-    def decode(self, static: Tensor, dynamic: Tensor, lengths: Tensor | None) -> Tensor:
-        return self.flow.decode(dynamic, static, lengths=lengths)
-
-    def bound(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> Tensor:
-        """A true ELBO of the noisy latents, ``(B,)``: one unshuffled sample of the aggregate."""
-        q = self.static_encoder(x, lengths=lengths).aggregate
-        static = with_noise(q.mean, q.stddev, generator)
-        noisy = with_noise(x, self.recipe.noise, generator)
-        log_likelihood = self._log_likelihood(noisy, static, lengths, generator)
-        if self.rhythm is not None:
-            log_likelihood = log_likelihood - self.rhythm.price(noisy, real_frames(x, lengths))
-        return elbo(log_likelihood, kl(q, self.prior, generator=generator)).bound
+    def _evidence(
+        self, x: Tensor, static: Tensor, lengths: Tensor | None, generator: torch.Generator
+    ) -> Tensor:
+        price = 0 if self.rhythm is None else self.rhythm.price(x, real_frames(x, lengths))
+        return self._log_likelihood(x, static, lengths, generator) - price
 
     def _log_likelihood(
         self, x: Tensor, static: Tensor, lengths: Tensor | None, generator: torch.Generator
@@ -105,43 +184,3 @@ class StaticDynamicFlow(nn.Module):
         # The layers are causal, so the padding changes no real frame, and needs no packed LSTM.
         dynamic, logdet, _ = self.flow.transform.forward_frames(x, static)
         return gaussian_log_likelihood(mean, dynamic, 1.0, lengths=lengths) + (logdet * real).sum(1)
-
-
-class MotionPrior(nn.Module):
-    """A density over finished dynamic codes.
-
-    They stay correlated in time, so white noise in their place would decode to jitter.
-    """
-
-    # Clean codes lie on a thin surface, where a density would be unbounded.
-    NOISE = 0.03
-    # What the flow cannot predict it spreads over every direction, which would show as shaking. So
-    # once two frames have set a place and a velocity, later noise is drawn narrower.
-    TEMPERATURE = 0.6
-    # The chance that a frame has nothing to do with its past. Without it, the frames after an odd
-    # one, and every frame of an unfamiliar motion, would score as badly as the odd one itself.
-    FRESH_START = 1e-4
-
-    def __init__(self, features: int) -> None:
-        super().__init__()
-        self.flow = LSTMFlow(features, layers=2, hidden_features=64)
-
-    def loss(
-        self, codes: Tensor, lengths: Tensor | None, *, progress: float, generator: torch.Generator
-    ) -> Loss:
-        noisy = with_noise(codes, self.NOISE, generator)
-        log_likelihood = self.flow.log_prob(noisy, lengths=lengths)
-        return Loss(-log_likelihood.mean() / codes.shape[1], log_likelihood=log_likelihood)
-
-    def frame_log_prob(self, codes: Tensor) -> Tensor:
-        """Score each frame under a mixture of this flow and the standard normal."""
-        predicted = self.flow.frame_log_prob(codes)[0] + math.log1p(-self.FRESH_START)
-        fresh = Normal(0.0, 1.0, validate_args=False).log_prob(codes).sum(-1)
-        return predicted.logaddexp(fresh + math.log(self.FRESH_START))
-
-    def extend(self, past: Tensor, frames: int, generator: torch.Generator | None) -> Tensor:
-        """Add sampled frames to codes ``(B, T, D)``, where T may be 0."""
-        noise = with_noise(past.new_zeros(len(past), frames, past.shape[2]), 1.0, generator)
-        noise[:, max(2 - past.shape[1], 0) :] *= self.TEMPERATURE
-        _, state = self.flow.frame_log_prob(past)
-        return torch.cat([past, self.flow.transform.inverse_frames(noise, state=state)[0]], 1)

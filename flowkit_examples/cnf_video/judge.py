@@ -1,52 +1,75 @@
-"""The judge: a classifier trained with labels on real clips, which then reads swapped ones."""
+"""The judge: classifiers trained with labels on real clips, which then read swapped ones.
+
+A judge learns any shortcut that it is left. So it trains on clips whose place, gain and speed are
+changed, reads a static factor from frames taken one by one, and a dynamic one at any size.
+"""
 
 import math
 import zlib
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowkit.spatial import AffineMatrix, warp
+from flowkit_examples.cnf_video.changes import changed, displaced, softened, zoomed
 from flowkit_examples.cnf_video.codecs import Standardizer, dense
 from flowkit_examples.cnf_video.dataset import Dataset
-from flowkit_examples.cnf_video.padding import real_frames
+from flowkit_examples.cnf_video.padding import real_frames, time_mean
 from flowkit_examples.data.moving_sprites import MovingSprites, centres
 from flowkit_examples.training import processes
 from flowkit_examples.training.loop import Loss, Stage, fit
 from flowkit_examples.training.options import TrainOptions
-from flowkit_examples.training.run import training_run
+from flowkit_examples.training.run import Run, training_run
 
-STEPS = 800
+STEPS = 1200
 
 _WIDTH = 64
 
 
 class Judge(nn.Module):
-    """Averages features over a clip's frames, beside those of a GRU that sees their order.
+    """Gives the logits of each of the data's factors, in their order."""
 
-    A judge of sprites has no GRU, and looks at a window about the sprite: their factors show in
-    any one frame, wherever it is.
-    """
-
-    def __init__(self, shape: Sequence[int], classes: Sequence[int], of_sprites: bool) -> None:
+    def __init__(self, data: Dataset) -> None:
         super().__init__()
-        self.classes = list(classes)
-        self.frame_net = _PictureNet(shape, of_sprites) if len(shape) == 3 else _VectorNet(shape[0])
-        self.gru = None if of_sprites else nn.GRU(_WIDTH, _WIDTH, batch_first=True)
-        self.head = dense(_WIDTH * (1 if of_sprites else 2), 2 * _WIDTH, sum(classes))
+        self.factors, self.sides = list(data.factors), nn.ModuleDict()
+        for side, kind in ("static", _LookJudge), ("dynamic", _MotionJudge):
+            names = [n for n in data.factors if (n in data.dynamic) == (side == "dynamic")]
+            if names:
+                self.sides[side] = kind(data, names)
 
-    def forward(self, clips: Tensor, lengths: Tensor | None) -> tuple[Tensor, ...]:
-        """Give the logits of each factor."""
+    def forward(self, clips: Tensor, lengths: Tensor | None) -> list[Tensor]:
+        logits: dict[str, Tensor] = {}
+        for side in self.sides.values():
+            logits |= side(clips, lengths)
+        return [logits[name] for name in self.factors]
+
+
+class _Side(nn.Module):
+    """Judges some of the factors from features that are averaged over a clip."""
+
+    batch_size = 64
+
+    def __init__(self, data: Dataset, names: list[str]) -> None:
+        super().__init__()
+        self.classes = {name: int(data.factors[name].max()) + 1 for name in names}
+        self.head = nn.Linear(_WIDTH, sum(self.classes.values()))
+
+    def examples(self, data: Dataset, clips: Tensor, generator: torch.Generator) -> tuple:
+        """These clips as this side learns from them, and their lengths."""
+        raise NotImplementedError
+
+    def features(self, clips: Tensor, real: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, clips: Tensor, lengths: Tensor | None) -> dict[str, Tensor]:
         real = real_frames(clips, lengths)
-        seen = self.frame_net(clips[real]).float()
-        features = seen.new_zeros(*real.shape, _WIDTH).index_put((real,), seen)
-        if self.gru is not None:
-            features = torch.cat([features, self.gru(features)[0] * real[..., None]], -1)
-        return self.head(features.sum(1) / real.sum(1, keepdim=True)).split(self.classes, -1)
+        logits = self.head(time_mean(self.features(clips, real), real))
+        return dict(zip(self.classes, logits.split(list(self.classes.values()), 1), strict=True))
 
     def loss(
         self,
@@ -57,44 +80,89 @@ class Judge(nn.Module):
         progress: float,
         generator: torch.Generator,
     ) -> Loss:
-        if isinstance(self.frame_net, _PictureNet):
-            clips = _softened(clips, generator)
-        pairs = zip(self(clips, lengths), labels.T, strict=True)
+        pairs = zip(self(clips, lengths).values(), labels.T, strict=True)
         error = torch.stack([F.cross_entropy(logits, truth) for logits, truth in pairs]).sum()
         return Loss(error, cross_entropy=error)
 
 
-def _softened(clips: Tensor, generator: torch.Generator) -> Tensor:
-    """Blur each clip and change its brightness, by random small amounts.
+class _LookJudge(_Side):
+    """Reads frames one by one, so it cannot know a person by the way in which they move."""
 
-    A judge that has seen only crisp frames reads their finest texture, which no decoder draws.
-    """
-    blur, gain = torch.rand(2, len(clips), 1, 1, 1, 1, device=clips.device, generator=generator)
-    wide = F.pad(clips.flatten(0, 1), (1, 1, 1, 1), mode="replicate")
-    rows = wide[..., :-2] + wide[..., 1:-1] + wide[..., 2:]
-    blurred = (rows[..., :-2, :] + rows[..., 1:-1, :] + rows[..., 2:, :]).view_as(clips) / 9
-    return clips.lerp(blurred, blur) * (0.9 + 0.2 * gain)
+    def __init__(self, data: Dataset, names: list[str]) -> None:
+        super().__init__(data, names)
+        self.frame_net = _frame_net(data, in_time=False)
+
+    def examples(self, data: Dataset, clips: Tensor, generator: torch.Generator) -> tuple:
+        count = 1 if data.kind == "video" else 8
+        x = displaced(data, (data.random_frames(clips, count, generator), None), generator)
+        return softened(x, generator) if data.kind == "video" else x, None
+
+    def features(self, clips: Tensor, real: Tensor) -> Tensor:
+        return _each_frame(self.frame_net, clips, real)
+
+
+class _MotionJudge(_Side):
+    """Reads each frame, and then convolves over time."""
+
+    def __init__(self, data: Dataset, names: list[str]) -> None:
+        super().__init__(data, names)
+        self.frame_net = _frame_net(data, in_time=True)
+        self.in_time = nn.ModuleList(
+            nn.Conv1d(_WIDTH, _WIDTH, 3, padding="same", dilation=step) for step in (1, 2, 4)
+        )
+        if data.kind == "video":
+            self.batch_size = 16
+
+    def examples(self, data: Dataset, clips: Tensor, generator: torch.Generator) -> tuple:
+        x, lengths = changed(data, data.batch(clips), generator)
+        return softened(zoomed(x, generator), generator) if data.kind == "video" else x, lengths
+
+    def features(self, clips: Tensor, real: Tensor) -> Tensor:
+        if clips.ndim == 5:
+            # What moves is a few pixels, which are learned far sooner when they are shown apart.
+            clips = torch.cat([clips, 3 * (clips - time_mean(clips, real)[:, None])], 2)
+        features = _each_frame(self.frame_net, clips, real).mT
+        for convolution in self.in_time:
+            features = features + F.silu(convolution(features)) * real[:, None]
+        return features.mT
+
+
+def _each_frame(net: nn.Module, clips: Tensor, real: Tensor) -> Tensor:
+    seen = net(clips[real]).float()
+    return seen.new_zeros(*real.shape, _WIDTH).index_put((real,), seen)
+
+
+def _frame_net(data: Dataset, in_time: bool) -> nn.Module:
+    shape = data.clips.shape
+    if data.kind != "video":
+        return _VectorNet(data.some_frames(torch.arange(len(data.lengths))))
+    follows = isinstance(data.clips, MovingSprites) and not in_time
+    return _PictureNet((shape[0] * (1 + in_time), *shape[1:]), follows, coarse=in_time)
 
 
 class _PictureNet(nn.Module):
-    def __init__(self, shape: Sequence[int], follows: bool) -> None:
+    """Convolutions down to 4 × 4. One that follows looks at a window about the sprite."""
+
+    def __init__(self, shape: Sequence[int], follows: bool, coarse: bool) -> None:
         super().__init__()
         self.window = math.ceil(shape[-1] / 2) if follows else None
-        levels = max(math.ceil(math.log2((self.window or shape[-1]) / 4)), 1)
-        widths = [shape[0]] + [min(16 * 2**level, _WIDTH) for level in range(levels)]
+        side = self.window or max(shape[1:])
+        first = 4 if coarse and side > 32 else 2
+        strides = [first] + [2] * max(math.ceil(math.log2(side / (4 * first))), 0)
+        widths = [shape[0]] + [min(8 * first * 2**n, _WIDTH) for n in range(len(strides))]
         self.convolutions = nn.Sequential()
-        for inputs, outputs in pairwise(widths):
-            halving = nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False)
-            self.convolutions.extend([halving, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
-        self.side = 4 * 2**levels
+        for (inputs, outputs), stride in zip(pairwise(widths), strides, strict=True):
+            shrinking = nn.Conv2d(inputs, outputs, stride + 2, stride, 1, bias=False)
+            self.convolutions.extend([shrinking, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
+        self.side = 4 * math.prod(strides)
         self.output = nn.Linear(widths[-1] * 4**2, _WIDTH)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
         if self.window:
             frames = _about_the_sprite(frames, self.window)
-        extra = self.side - frames.shape[-1]
-        frames = F.pad(frames, (0, extra, 0, extra)).contiguous(memory_format=torch.channels_last)
+        extra = (0, self.side - frames.shape[-1], 0, self.side - frames.shape[-2])
+        frames = F.pad(frames, extra).contiguous(memory_format=torch.channels_last)
         return F.silu(self.output(self.convolutions(frames).flatten(1)))
 
 
@@ -107,10 +175,11 @@ def _about_the_sprite(frames: Tensor, side: int) -> Tensor:
 
 
 class _VectorNet(nn.Module):
-    def __init__(self, features: int) -> None:
+    def __init__(self, frames: Tensor) -> None:
         super().__init__()
-        self.standardizer = Standardizer(features)
-        self.net = dense(features, 2 * _WIDTH, _WIDTH)
+        self.standardizer = Standardizer(frames.shape[1])
+        self.standardizer.initialize(frames)
+        self.net = dense(frames.shape[1], 2 * _WIDTH, _WIDTH)
 
     def forward(self, frames: Tensor) -> Tensor:
         return F.silu(self.net(self.standardizer.encode(frames)))
@@ -119,21 +188,23 @@ class _VectorNet(nn.Module):
 def judge_for(data: Dataset, train: Tensor, steps: int, folder: Path, device: str) -> Judge:
     """Train a judge of the data's factors, or reuse the one that the run folder keeps for them."""
     labels = torch.stack(list(data.factors.values()), 1)[train]
-    classes = [int(values.max()) + 1 for values in data.factors.values()]
     facts = data.facts() | {"labels": zlib.crc32(labels.numpy().tobytes()), "steps": steps}
+    facts["dynamic"] = [name in data.dynamic for name in data.factors]
     out = folder / f"judge-{zlib.crc32(repr(facts).encode()):08x}"
-    of_sprites = isinstance(data.clips, MovingSprites)
-
-    def load_batch(indices: Tensor, _: torch.Generator) -> tuple[Tensor | None, ...]:
-        return *data.batch(train[indices], 1 if of_sprites else None), labels[indices]
-
     if processes.rank() == 0:
-        out.mkdir(exist_ok=True)
+        out.mkdir(parents=True, exist_ok=True)
     with training_run(TrainOptions(out=out, resume=True, device=device), "judge") as run:
-        judge = Judge(data.clips.shape, classes, of_sprites)
-        if isinstance(judge.frame_net, _VectorNet):
-            judge.frame_net.standardizer.initialize(data.some_frames(train))
-        run.write_config(model={"factors": list(data.factors), "classes": classes}, data=facts)
-        batch_size = 64 if of_sprites else 16
-        fit(judge, load_batch, len(train), Stage("judge", steps, batch_size, 8e-3), run)
-    return judge.cpu().requires_grad_(False)
+        judge = Judge(data)
+        run.write_config(model={"factors": judge.factors}, data=facts)
+        for name, side in judge.sides.items():
+            _fit_side(f"{name}-judge", side, data, train, steps, run)
+    return judge.cpu().eval().requires_grad_(False)
+
+
+def _fit_side(name: str, side: Any, data: Dataset, train: Tensor, steps: int, run: Run) -> None:
+    labels = torch.stack([data.factors[factor] for factor in side.classes], 1)
+
+    def load_batch(rows: Tensor, generator: torch.Generator) -> tuple[Tensor | None, ...]:
+        return *side.examples(data, train[rows], generator), labels[train[rows]]
+
+    fit(side, load_batch, len(train), Stage(name, steps, side.batch_size, 6e-3), run)

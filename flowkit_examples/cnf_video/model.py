@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from flowkit_examples.cnf_video.baselines import BASELINES, DSVAE, DynamicPrior
-from flowkit_examples.cnf_video.centring import Centring
 from flowkit_examples.cnf_video.codecs import (
     Codec,
     ImageAutoencoder,
     SpectrumAutoencoder,
     Standardizer,
+    WarpingAutoencoder,
 )
-from flowkit_examples.cnf_video.codes import MotionPrior, StaticDynamicFlow
-from flowkit_examples.cnf_video.dataset import Dataset
+from flowkit_examples.cnf_video.codes import ContrastedFlow, ShuffledFlow, StaticDynamicFlow
+from flowkit_examples.cnf_video.format1 import CentringAutoencoder
 from flowkit_examples.cnf_video.padding import real_frames
+from flowkit_examples.cnf_video.priors import MotionPrior, WhitePrior
 from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.data.kinds import Kind
 from flowkit_examples.errors import InputError
@@ -35,18 +36,10 @@ class ModelConfig:
     frames: int
     """The length of the longest training clip."""
     recipe: Recipe
-
-    @classmethod
-    def fitting(cls, data: Dataset, train: Tensor, recipe: Recipe) -> "ModelConfig":
-        """The configuration for these training clips, with the recipe's open choices made."""
-        shape, centred = data.clips.shape, False
-        if data.kind == "video" and recipe.centre:
-            centring = Centring(*shape[:2])
-            centring.initialize(data.some_frames(train))
-            centred = bool(centring.used)
-        recordings = len({data.clips.sources[clip] for clip in train.tolist()})
-        recipe = recipe.settled(data.kind, shape[-1], centred, recordings)
-        return cls(data.kind, shape, int(data.lengths.max()), recipe)
+    fps: float | None = None
+    step_shape: tuple[int, ...] = ()
+    columns: tuple[str, ...] = ()
+    """Like the two above, as the training data had them, for the clips that are written."""
 
 
 class VideoModel(nn.Module):
@@ -69,28 +62,22 @@ class VideoModel(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.codec: Codec
-        features = config.recipe.latents
-        assert features is not None
-        if config.kind == "video":
-            self.codec = ImageAutoencoder(
-                config.shape[0], self.size, features, config.recipe.centre
-            )
-        elif config.kind == "audio":
-            self.codec = SpectrumAutoencoder(self.size, features)
-        else:
-            self.codec, features = Standardizer(self.size), self.size
+        recipe = config.recipe
+        self.codec, features = _codec(config)
         self.codes: StaticDynamicFlow | DSVAE
-        if config.recipe.model == "flow":
-            self.codes = StaticDynamicFlow(features, config.recipe, config.kind == "audio")
-            self.motion_prior = MotionPrior(features)
+        if recipe.model != "flow":
+            self.codes = BASELINES[recipe.model](features, recipe)
+            return
+        if recipe.look == "contrast":
+            self.codes = ContrastedFlow(features, recipe, self.codec.placed)
         else:
-            self.codes = BASELINES[config.recipe.model](features, config.recipe)
+            self.codes = ShuffledFlow(features, recipe, self.codec.placed, config.kind == "audio")
+        self.motion_prior = MotionPrior(features) if recipe.motion_prior else WhitePrior()
 
     @property
     def size(self) -> int:
-        """The side of the frames that it was trained on, or the width of its vectors."""
-        return self.config.shape[-1]
+        """The longer side of the frames that it was trained on, or the width of its vectors."""
+        return max(self.config.shape[-2:])
 
     def encode(self, videos: Tensor, *, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Give the static codes ``(B, F)`` and the dynamic codes ``(B, T, D)``."""
@@ -99,6 +86,26 @@ class VideoModel(nn.Module):
     def decode(self, static: Tensor, dynamic: Tensor, *, lengths: Tensor | None = None) -> Tensor:
         """Make videos from static codes ``(B, F)`` and dynamic codes ``(B, T, D)``."""
         return _each_frame(self.codec.decode, self.codes.decode(static, dynamic, lengths), lengths)
+
+    def perspective(self, videos: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        """Give each frame's perspective, ``(B, T, 3)``: the subject's x and y, and its log size.
+
+        All three are 0 for the subject's usual place and size, and x and y are in the coordinates
+        of :mod:`flowkit.spatial`. The static and dynamic codes carry it too.
+        """
+        return self._warping().perspectives(self._latents(videos, lengths))
+
+    def decode_at(
+        self, static: Tensor, dynamic: Tensor, perspective: Tensor, *, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Like :meth:`decode`, but put the subject where ``perspective`` ``(B, T, 3)`` says."""
+        if perspective.shape != (*dynamic.shape[:2], 3):
+            raise ValueError(
+                f"expected a perspective of shape {(*dynamic.shape[:2], 3)}, got "
+                f"{tuple(perspective.shape)}; take it from model.perspective(videos)"
+            )
+        x = self._warping().moved(self.codes.decode(static, dynamic, lengths), perspective)
+        return _each_frame(self.codec.decode, x, lengths)
 
     def sample_static(self, n: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Draw ``(n, F)`` static codes from their prior."""
@@ -129,13 +136,20 @@ class VideoModel(nn.Module):
             )
         x = self._latents(videos, lengths)
         real = real_frames(x, lengths)
-        estimates = self.codes.static_encoder(x, lengths=lengths).frames.mean
-        static = estimates.masked_fill(~real[..., None], torch.nan).nanmedian(1).values
+        static = self.codes.steady_static(x, lengths)
         dynamic, logdet, _ = self.codes.flow.transform.forward_frames(x, static, lengths=lengths)
         return (self.motion_prior.frame_log_prob(dynamic) + logdet).where(real, 0.0)
 
-    def _dynamic_prior(self) -> MotionPrior | DynamicPrior:
+    def _dynamic_prior(self) -> WhitePrior | DynamicPrior:
         return self.codes.dynamic_prior if isinstance(self.codes, DSVAE) else self.motion_prior
+
+    def _warping(self) -> WarpingAutoencoder:
+        if not isinstance(self.codec, WarpingAutoencoder):
+            raise InputError(
+                "expected a model with a perspective, but this one has none; train on video, "
+                "without --no-centre or --preset paper, and with over 3 --latents"
+            )
+        return self.codec
 
     def _latents(self, videos: Tensor, lengths: Tensor | None) -> Tensor:
         if videos.shape[2:] != self.config.shape or not videos.is_floating_point():
@@ -160,6 +174,19 @@ def load(run_folder: str | Path) -> VideoModel:
     folder = RunFolder(run_folder, APPLICATION)
     model = folder.load_model(lambda stored: VideoModel(from_stored(ModelConfig, stored)))
     return model.requires_grad_(False)
+
+
+def _codec(config: ModelConfig) -> tuple[Codec, int]:
+    """The codec for a kind of frame, and the width of its latents."""
+    recipe, shape = config.recipe, config.shape
+    if config.kind == "video":
+        if recipe.warp == "centroid":
+            return CentringAutoencoder(shape, recipe.latents, recipe.centre), recipe.latents
+        kind = WarpingAutoencoder if recipe.centre and recipe.latents > 3 else ImageAutoencoder
+        return kind(shape, recipe.latents), recipe.latents
+    if config.kind == "audio" and recipe.sound_autoencoder:
+        return SpectrumAutoencoder(shape[0], recipe.latents), recipe.latents
+    return Standardizer(shape[0]), shape[0]
 
 
 def _each_frame(apply: Callable[[Tensor], Tensor], x: Tensor, lengths: Tensor | None) -> Tensor:

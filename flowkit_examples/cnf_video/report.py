@@ -9,6 +9,7 @@ from torch import Tensor
 from flowkit_examples.cnf_video.dataset import Dataset
 from flowkit_examples.cnf_video.model import VideoModel
 from flowkit_examples.cnf_video.score_tables import score_tables
+from flowkit_examples.cnf_video.trivial import trivial_swaps
 from flowkit_examples.cnf_video.views import Viewer
 from flowkit_examples.training import pictures
 from flowkit_examples.training.report import Report
@@ -40,6 +41,12 @@ def write_report(
         "the top of its column. A row should keep one look, and a column one motion.",
         viewer.save(folder / f"swaps{viewer.suffixes[0]}", viewer.swap_grid(batch, batch)),
     )
+    report.picture(
+        "Beside swaps without a model",
+        "By row: the clips that give the look; those that give the motion; the model's swap; and "
+        "the swaps that exchange the two clips' first frames, their means and their medians.",
+        viewer.save(folder / f"trivial{viewer.suffixes[0]}", _rivals(viewer, data, clips)),
+    )
     for table in score_tables(scores):
         report.table(*table)
     pictures.save_image(folder / "reconstructions.png", viewer.reconstructions(data, clips[:4]))
@@ -56,13 +63,22 @@ def write_report(
     pictures.save_figure(folder / "losses.png", pictures.plot_history(run.history))
     report.picture(
         "Loss curves",
-        "Terms are unweighted, for one frame of the autoencoder or one clip of a flow.",
+        "Terms are unweighted, for one frame or one clip. The dotted line marks the weights that "
+        "were kept, which had the lowest loss on validation clips.",
         folder / "losses.png",
     )
     names = [[index, data.clips.names[clip]] for index, clip in enumerate(clips.tolist(), 1)]
     report.table("Clips shown", "In the order of the rows and columns.", [["", "clip"], *names])
     report.write(folder / "report.html")
     return folder / "report.html"
+
+
+def _rivals(viewer: Viewer, data: Dataset, clips: Tensor) -> Tensor:
+    model, looks, motions = viewer.model, data.batch(clips.roll(1)), data.batch(clips)
+    static, dynamic = model.encode(motions[0], lengths=motions[1])
+    swapped = model.decode(static.roll(1, 0), dynamic, lengths=motions[1])
+    swaps = [(x, motions[1]) for x in (swapped, *trivial_swaps(looks, motions).values())]
+    return pictures.tile(torch.stack([viewer.draw(row) for row in (looks, motions, *swaps)]))
 
 
 def _samples(viewer: Viewer, x: Tensor, lengths: Tensor | None) -> Tensor:

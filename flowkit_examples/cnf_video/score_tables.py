@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from flowkit_examples.cnf_video.trivial import SUMMARIES
 from flowkit_examples.training.report import format_table
 
 Table = tuple[str, str, list[list[Any]]]
@@ -12,6 +13,7 @@ _SWAPS = {
     "follows f": "follows_static",
     "follows λ": "follows_dynamic",
     "real": "real",
+    "changed": "changed",
     "reconstructed": "reconstructed",
     "chance": "chance",
     "probe of f": "probe_static",
@@ -21,14 +23,33 @@ _VARIETY = {"IS": "inception_score", "H(y|x)": "intra_entropy", "H(y)": "inter_e
 
 
 def score_tables(scores: dict[str, Any]) -> Iterator[Table]:
-    if factors := scores.get("factors"):
+    every = scores.get("factors", {})
+    if warnings := [[name, row["warning"]] for name, row in every.items() if "warning" in row]:
+        yield (
+            "Warning: factors that cannot be scored",
+            "A judge that is near chance on real clips can say nothing of swapped ones.",
+            [["factor", "why"], *warnings],
+        )
+    if factors := {name: row for name, row in every.items() if "warning" not in row}:
         yield (
             "Factors after a swap, %",
             "How often the judge finds the factor of the clip that gave f, and of the clip that "
-            "gave λ. Its accuracy on real and reconstructed clips is the ceiling. A probe reads "
-            "the factor from one code; from the wrong code it should be near chance.",
+            "gave λ. The ceilings are its accuracy on real clips, on those with place, gain and "
+            "speed changed, and on reconstructions. A probe reads the factor from one code; from "
+            "the wrong code it should be near chance.",
             [["factor", *_SWAPS]]
             + [[n, *(_percent(row[k]) for k in _SWAPS.values())] for n, row in factors.items()],
+        )
+        yield (
+            "Beside swaps without a model, %",
+            "How often each factor follows the right donor. A trivial swap subtracts one clip's "
+            "first frame, mean or median from all its frames, and adds the other's.",
+            [["factor", "side", "the model", *SUMMARIES]]
+            + [
+                [name, row["side"], _percent(row[f"follows_{row['side']}"])]
+                + [_percent(share) for share in row["trivial"].values()]
+                for name, row in factors.items()
+            ],
         )
         yield (
             "Factors with a code from the prior",
@@ -50,6 +71,14 @@ def score_tables(scores: dict[str, Any]) -> Iterator[Table]:
         f"Measured on {scores['clips']} test clips.",
         [["measure", "value", "compare with"], *_measures(scores)],
     )
+    if kept := scores.get("kept"):
+        yield (
+            "Weights kept",
+            "Each stage keeps the weights with the lowest loss on validation clips. An early step, "
+            "or a loss far above that in training, means that more recordings would help.",
+            [["stage", "step", "of", "training loss", "validation loss"]]
+            + [[stage, *row.values()] for stage, row in kept.items()],
+        )
 
 
 def format_scores(scores: dict[str, Any]) -> str:
@@ -60,6 +89,8 @@ def _measures(scores: dict[str, Any]) -> Iterator[list[Any]]:
     if tracks := scores.get("tracks"):
         floor = f"{tracks['motion_reconstructed']:.3f} reconstructed, 1 by chance"
         yield ["motion error after a swap", f"{tracks['motion']:.3f}", floor]
+        for name, error in tracks["trivial"].items():
+            yield [f"motion error after exchanging the {name}", f"{error:.3f}", ""]
         if "inside_range" in tracks:
             yield ["frames within the new size's range, %", _percent(tracks["inside_range"]), ""]
         yield [

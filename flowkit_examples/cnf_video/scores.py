@@ -1,23 +1,27 @@
 """Scores of a model on held-out clips. Both sides are read from the same swapped clips."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flowkit.metrics import judge_scores, probe_accuracy
-from flowkit_examples.cnf_video.dataset import Dataset, spread
+from flowkit_examples.cnf_video.changes import changed
+from flowkit_examples.cnf_video.dataset import Batch, Dataset, padded, spread
 from flowkit_examples.cnf_video.judge import Judge
 from flowkit_examples.cnf_video.model import VideoModel
 from flowkit_examples.cnf_video.padding import real_frames
 from flowkit_examples.cnf_video.tracks import track_scores
+from flowkit_examples.cnf_video.trivial import SUMMARIES, trivial_swaps
 from flowkit_examples.data.moving_sprites import MovingSprites, centres
+from flowkit_examples.training.validation import PREFIX, best_row
 
 MAX_CLIPS = 1000
 
 _MIN_CLIPS_TO_PROBE = 20
+# A judge must get this far from always naming the commonest class towards never being wrong.
+_LEAST_SKILL = 0.25
 
 
 @torch.no_grad()
@@ -26,19 +30,20 @@ def swap_scores(
     data: Dataset,
     clips: Tensor,
     judge: Judge | None,
-    dynamic_factors: Sequence[str] = (),
     seed: int = 0,
-    sampled: bool = True,
+    whole: bool = True,
 ) -> dict[str, Any]:
     """Give each clip's λ another clip's f, and measure what comes out.
 
-    With ``sampled``, each code is also replaced by one from its prior.
+    With ``whole``, each code is also replaced by one from its prior, and the judge also reads the
+    trivial swaps, and real clips with another place, gain and speed.
     """
     generator = torch.Generator().manual_seed(seed % 2**64)
     clips = clips[spread(len(clips), MAX_CLIPS)]
     clips = clips[torch.randperm(len(clips), generator=generator)]
-    seen = _observe(model, data, clips, judge, generator if sampled else None)
-    changes = _CHANGES if sampled else _CHANGES[:2]
+    seen = _observe(model, data, clips, judge, generator if whole else None)
+    changes = _CHANGES if whole else _CHANGES[:2]
+    rivals = SUMMARIES if whole else {}
     steps = max(int((data.lengths[clips] - 1).sum()), 1)
     values = int(data.lengths[clips].sum()) * torch.Size(data.clips.shape).numel()
     scores: dict[str, Any] = {
@@ -47,12 +52,12 @@ def swap_scores(
         "frame_change": {name: seen[f"change/{name}"].sum().item() / steps for name in changes},
     }
     if isinstance(data.clips, MovingSprites):
-        tracks = {name: seen[f"centres/{name}"] for name in ("swapped", *changes)}
+        tracks = {name: seen[f"centres/{name}"] for name in ("swapped", *changes, *rivals)}
         scores["tracks"] = track_scores(data.clips, clips, clips.roll(1), tracks, seen["static"])
     if judge is not None:
         sources = [data.clips.sources[clip] for clip in clips.tolist()]
         scores["factors"] = {
-            name: _factor_scores(seen, name, labels[clips], sources, name in dynamic_factors)
+            name: _factor_scores(seen, name, labels[clips], sources, name in data.dynamic)
             for name, labels in data.factors.items()
         }
     return scores
@@ -73,8 +78,9 @@ def _observe(
     codes = [model.encode(x, lengths=lengths) for x, lengths in map(data.batch, groups)]
     statics = torch.cat([static for static, _ in codes])
     donors = statics.roll(1, 0).split([len(group) for group in groups])
+    givers = clips.roll(1).split([len(group) for group in groups])
     rows = defaultdict(list)
-    for group, (static, dynamic), donor in zip(groups, codes, donors, strict=True):
+    for group, (static, dynamic), donor, giver in zip(groups, codes, donors, givers, strict=True):
         real, lengths = data.batch(group)
         mask = real_frames(real, lengths)
         pairs = {"reconstructed": (static, dynamic), "swapped": (donor, dynamic)}
@@ -84,14 +90,23 @@ def _observe(
         videos = {name: model.decode(*pair, lengths=lengths) for name, pair in pairs.items()}
         rows["squared_error"].append((videos["reconstructed"] - real).square().flatten(1).sum(1))
         rows["dynamic"].append(_summary(dynamic, mask))
-        for name, video in (videos | {"real": real}).items():
-            change = video.diff(dim=1).abs().flatten(2).mean(2)
-            rows[f"change/{name}"].append((change * mask[:, 1:]).sum(1))
+        videos["real"] = real
+        if generator is not None and data.factors:
+            videos |= trivial_swaps(data.batch(giver), (real, lengths))
+        batches: dict[str, Batch] = {name: (video, lengths) for name, video in videos.items()}
+        if generator is not None and judge is not None:
+            batches["changed"] = changed(data, (real, lengths), generator)
+        for name, video in videos.items():
+            if name in _CHANGES:
+                change = video.diff(dim=1).abs().flatten(2).mean(2)
+                rows[f"change/{name}"].append((change * mask[:, 1:]).sum(1))
             if isinstance(data.clips, MovingSprites):
                 rows[f"centres/{name}"].append(centres(video))
-            if judge is not None:
-                for factor, logits in zip(data.factors, judge(video, lengths), strict=True):
-                    rows[f"{factor}/judged/{name}"].append(logits.softmax(1))
+        if judge is None:
+            continue
+        for name, batch in batches.items():
+            for factor, logits in zip(data.factors, judge(*batch), strict=True):
+                rows[f"{factor}/judged/{name}"].append(logits.softmax(1))
     return {"static": statics} | {name: torch.cat(parts) for name, parts in rows.items()}
 
 
@@ -109,11 +124,11 @@ def _factor_scores(
 
     def probe(codes: str) -> float | None:
         lopsided = labels.bincount().max() > 0.8 * len(labels)
-        if lopsided or len(set(sources)) < _MIN_CLIPS_TO_PROBE:
+        if lopsided or len(set(sources)) < max(_MIN_CLIPS_TO_PROBE, 3 * len(labels.unique())):
             return None
         return probe_accuracy(seen[codes], labels, groups=sources)
 
-    scores = {
+    scores: dict[str, Any] = {
         "side": "dynamic" if is_dynamic else "static",
         "follows_static": accuracy("swapped", labels.roll(1)),
         "follows_dynamic": accuracy("swapped"),
@@ -124,25 +139,48 @@ def _factor_scores(
         "probe_dynamic": probe("dynamic"),
     }
     kept, replaced = ("new_static", "new_dynamic") if is_dynamic else ("new_dynamic", "new_static")
-    if f"{factor}/judged/{kept}" not in seen:
+    if f"{factor}/judged/{kept}" in seen:
+        variety = judge_scores(seen[f"{factor}/judged/{replaced}"])
+        donors = labels if is_dynamic else labels.roll(1)
+        scores |= {
+            "changed": accuracy("changed"),
+            "trivial": {name: accuracy(name, donors) for name in SUMMARIES},
+            "kept": accuracy(kept),
+            "inception_score": variety.inception_score,
+            "intra_entropy": variety.intra_entropy,
+            "inter_entropy": variety.inter_entropy,
+        }
+    commonest = labels.bincount().max().item() / len(labels)
+    if scores["real"] > commonest + _LEAST_SKILL * (1 - commonest):
         return scores
-    variety = judge_scores(seen[f"{factor}/judged/{replaced}"])
-    return scores | {
-        "kept": accuracy(kept),
-        "inception_score": variety.inception_score,
-        "intra_entropy": variety.intra_entropy,
-        "inter_entropy": variety.inter_entropy,
-    }
+    warning = (
+        f"the judge finds it in {scores['real']:.0%} of real clips, and naming the commonest class "
+        f"would in {commonest:.0%}; check --labels and --dynamic, add clips or raise --judge-steps"
+    )
+    unjudged = ("side", "real", "chance", "probe_static", "probe_dynamic")
+    return {k: v if k in unjudged else None for k, v in scores.items()} | {"warning": warning}
 
 
 @torch.no_grad()
 def flow_scores(model: VideoModel, data: Dataset, clips: Tensor) -> dict[str, float]:
     """The ELBO of the latents, and how exactly the flow undoes itself on them."""
-    latents = data.map_frames(model.codec.encode, clips[spread(len(clips), 256)])
-    x, lengths = latents.batch(torch.arange(len(latents)))
+    clips = clips[spread(len(clips), 256)]
+    latents = data.map_frames(model.codec.encode, clips)
+    x, lengths = padded(latents, data.lengths[clips])
     bound = model.codes.bound(x, lengths, torch.Generator().manual_seed(0))
     back = model.codes.decode(*model.codes.encode(x, lengths), lengths)
     return {
-        "elbo_per_frame": bound.sum().item() / len(latents.values),
+        "elbo_per_frame": bound.sum().item() / len(latents),
         "round_trip": (back - x).abs().max().item(),
     }
+
+
+def validation_scores(history: dict[str, list[dict[str, float]]]) -> dict[str, Any]:
+    """For each stage that was validated, the step whose weights were kept, and its two losses."""
+    kept = {
+        stage: {"step": row["step"], "steps": rows[-1]["step"]}
+        | {"training": row["loss"], "validation": row[PREFIX + "loss"]}
+        for stage, rows in history.items()
+        if (row := best_row(rows))
+    }
+    return {"kept": kept} if kept else {}

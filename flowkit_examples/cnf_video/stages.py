@@ -1,90 +1,176 @@
-"""Training, stage by stage: the frame codec, the static/dynamic flow and the motion prior."""
+"""Training, stage by stage: the perspective, the frame codec, the look, the flow and the motion."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from flowkit_examples.cnf_video import format1, look
 from flowkit_examples.cnf_video.baselines import CDSVAE, restyled
-from flowkit_examples.cnf_video.codecs import Codec, ImageAutoencoder, NoisyAutoencoder
-from flowkit_examples.cnf_video.codes import StaticDynamicFlow
-from flowkit_examples.cnf_video.dataset import Dataset, Sequences, spread
+from flowkit_examples.cnf_video.changes import displaced
+from flowkit_examples.cnf_video.codecs import Codec, NoisyAutoencoder, WarpingAutoencoder
+from flowkit_examples.cnf_video.codes import ContrastedFlow
+from flowkit_examples.cnf_video.dataset import Dataset, spread
 from flowkit_examples.cnf_video.model import VideoModel
 from flowkit_examples.cnf_video.padding import real_frames
+from flowkit_examples.cnf_video.priors import MotionPrior
+from flowkit_examples.cnf_video.takes import Takes
 from flowkit_examples.training.loop import Stage, fit
 from flowkit_examples.training.run import Run
 
-_CLIPS_AT_ONCE = 256
+Draw = Callable[[Takes, Tensor, torch.Generator], tuple[Tensor | None, ...]]
+"""From some clips of the latents to the arguments of a loss."""
+
+_AT_ONCE = 256
+_PERSPECTIVE = Stage("perspective", 200, 32, 3e-2)
+_LOOK = Stage("look", 1000, 256, 5e-3, warmup=0.0)
+_FRAMES_DRAWN = 12
 _MOST_MOTION_STEPS = 1800
 
 
-def train_model(model: VideoModel, data: Dataset, clips: Tensor, run: Run) -> None:
+class Latents(NamedTuple):
+    fitted: Takes
+    held_out: Takes | None
+
+    def mapped(self, values: Callable[[Takes], Tensor]) -> "Latents":
+        fitted, held_out = self
+        return Latents(
+            fitted.holding(values(fitted)), held_out and held_out.holding(values(held_out))
+        )
+
+
+def train_model(model: VideoModel, data: Dataset, clips: Tensor, run: Run, codec: bool) -> None:
     """Train on these clips of the data, and leave the model on the CPU."""
-    latents = train_codec(model.codec, data, clips, run)
-    if isinstance(model.codes, CDSVAE):
-        latents = with_restyled(latents, model.codec, data, clips, run)
+    parts = data.set_aside(clips, model.config.recipe.validation)
+    if codec:
+        train_codec(model, data, *parts, run)
+    latents = encoded(model, data, parts, run)
     train_codes(model, latents, run)
-    if isinstance(model.codes, StaticDynamicFlow):
-        train_motion_prior(model, latents, run)
+    train_motion_prior(model, latents, run)
     model.cpu().eval()
 
 
-def train_codec(codec: Codec, data: Dataset, clips: Tensor, run: Run) -> Sequences:
-    """Fit the codec to these clips' frames, and give their latents."""
-    options = run.options
+def train_codec(
+    model: VideoModel, data: Dataset, clips: Tensor, held_out: Tensor, run: Run
+) -> None:
+    codec, recipe, options = model.codec, model.config.recipe, run.options
     codec.initialize(data.some_frames(clips))
-    if isinstance(codec, NoisyAutoencoder):
-        frames = data.frame_indices(clips)
-        rate, batch_size = options.learning_rate / 4, options.autoencoder_batch_size
-        most = 1500 if _centred(codec) else 6500
-        steps = options.autoencoder_steps or min(max(5 * len(frames), 1500), most)
-        stage = Stage("autoencoder", steps, batch_size, rate)
-        fit(codec, lambda rows, _: (data.frames(frames[rows]),), len(frames), stage, run)
-    codec.to(run.device)
-    with torch.no_grad():
-        return data.map_frames(lambda x: codec.encode(x.to(run.device)).cpu(), clips)
+    if not isinstance(codec, NoisyAutoencoder):
+        return
+    frames = data.frame_indices(clips)
+    most = recipe.most_autoencoder_steps or format1.most_steps(codec)[0]
+    steps = options.autoencoder_steps or min(max(5 * len(frames), 1500), most)
+
+    def load_frames(rows: Tensor, generator: torch.Generator) -> tuple[Tensor]:
+        x = data.frames(frames[rows])
+        if recipe.augment:  # The other half stays sharp, as the frames to encode will be.
+            x[::2] = displaced(data, (x[::2, None], None), generator)[:, 0]
+        return (x,)
+
+    if isinstance(codec, WarpingAutoencoder):
+        stage = replace(_PERSPECTIVE, steps=min(_PERSPECTIVE.steps, steps))
+        fit(
+            codec.perspective, lambda rows, _: (data.frames(frames[rows]),), len(frames), stage, run
+        )
+        codec.perspective.freeze(data.some_frames(clips).to(run.device))
+    validation = (data.some_frames(held_out),) if len(held_out) else None
+    batch_size, rate = options.autoencoder_batch_size, options.learning_rate / 4
+    stage = Stage("autoencoder", steps, batch_size, rate, validation=validation)
+    fit(codec, load_frames, len(frames), stage, run)
 
 
 @torch.no_grad()
-def with_restyled(
-    latents: Sequences, codec: Codec, data: Dataset, clips: Tensor, run: Run
-) -> Sequences:
-    """Put beside each latent that of a copy of its clip with another look."""
+def encoded(model: VideoModel, data: Dataset, parts: tuple[Tensor, Tensor], run: Run) -> Latents:
+    """Cache the latents of the clips to fit, and of those held out."""
+    codec = model.codec.to(run.device)
+
+    def takes(clips: Tensor) -> Takes:
+        values = data.map_frames(lambda x: codec.encode(x.to(run.device)).cpu(), clips)
+        if isinstance(model.codes, CDSVAE):
+            values = torch.cat([values, _restyled_latents(codec, data, clips, run)], 1)
+        return Takes.of(values, data, clips, model.config.recipe.take)
+
+    return Latents(takes(parts[0]), takes(parts[1]) if len(parts[1]) else None)
+
+
+def _restyled_latents(codec: Codec, data: Dataset, clips: Tensor, run: Run) -> Tensor:
+    """The latents of a copy of each clip with another look."""
     generator, copies = torch.Generator().manual_seed(run.seed_for("restyle")), []
     for x, lengths in map(data.batch, data.in_groups(clips)):
         frames = restyled(x, generator)[real_frames(x, lengths)]
         copies.append(codec.encode(frames.to(run.device)).cpu())
-    return Sequences(torch.cat([latents.values, torch.cat(copies)], 1), latents.lengths)
+    return torch.cat(copies)
 
 
-def train_codes(model: VideoModel, latents: Sequences, run: Run) -> None:
-    some = latents.batch(spread(len(latents), _CLIPS_AT_ONCE))
-    model.codes.initialize(*some, torch.Generator().manual_seed(run.seed_for("start")))
-    _fit_sequences("flow", model.codes, latents, _flow_steps(model, latents, run), run)
+def train_codes(model: VideoModel, latents: Latents, run: Run) -> None:
+    codes = model.codes
+    draw: Draw = Takes.windows
+    some = latents.fitted.batch(spread(len(latents.fitted), _AT_ONCE))
+    stage = _sequence_stage("flow", _flow_steps(model, latents, run), latents, run)
+    if isinstance(codes, ContrastedFlow):
+        looking = replace(_LOOK, steps=min(_LOOK.steps, stage.steps))
+        _fit(codes.static_encoder, latents, _pairs, looking, run)
+        codes.static_encoder.cpu().requires_grad_(False).calibrate(*some)
+        draw = _windows_and_looks
+        if not codes.recipe.lstms:
+            draw, stage = _frames_and_looks, replace(stage, lengths=None)
+    codes.initialize(*some, torch.Generator().manual_seed(run.seed_for("start")))
+    _fit(codes, latents, draw, stage, run)
 
 
-def train_motion_prior(model: VideoModel, latents: Sequences, run: Run) -> None:
-    with torch.no_grad():
-        batches = map(latents.batch, torch.arange(len(latents)).split(_CLIPS_AT_ONCE))
-        values = [model.codes.cpu().encode(*batch)[1][real_frames(*batch)] for batch in batches]
-    motions = Sequences(torch.cat(values), latents.lengths)
+def _pairs(takes: Takes, clips: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    frames = takes.scattered(clips, 1, generator)[:, 0]
+    return frames, takes.same_look(clips, look.CANDIDATES, generator)
+
+
+def _windows_and_looks(takes: Takes, clips: Tensor, generator: torch.Generator) -> tuple:
+    return *takes.windows(clips, generator), takes.same_look(clips, _FRAMES_DRAWN, generator)
+
+
+def _frames_and_looks(takes: Takes, clips: Tensor, generator: torch.Generator) -> tuple:
+    """A flow with no LSTM needs no order, and learns more from frames that lie far apart."""
+    frames = takes.scattered(clips, _FRAMES_DRAWN, generator)
+    return frames, None, takes.same_look(clips, _FRAMES_DRAWN, generator)
+
+
+def train_motion_prior(model: VideoModel, latents: Latents, run: Run) -> None:
+    if not isinstance(prior := getattr(model, "motion_prior", None), MotionPrior):
+        return
+    codes = model.codes.cpu()
+
+    @torch.no_grad()
+    def dynamic_codes(takes: Takes) -> Tensor:
+        batches = map(takes.batch, torch.arange(len(takes)).split(_AT_ONCE))
+        return torch.cat([codes.encode(*batch)[1][real_frames(*batch)] for batch in batches])
+
     steps = min(_flow_steps(model, latents, run), _MOST_MOTION_STEPS)
-    _fit_sequences("motion", model.motion_prior, motions, steps, run)
-
-
-def _flow_steps(model: VideoModel, latents: Sequences, run: Run) -> int:
-    # A flow soon learns a few clips by heart, and then takes any other for an outlier.
-    most = 2400 if _centred(model.codec) else 4800
-    return run.options.steps or min(max(round(55 * len(latents) ** 0.5), 900), most)
-
-
-def _centred(codec: Codec) -> bool:
-    """With its place taken out, a subject is far quicker to learn."""
-    return isinstance(codec, ImageAutoencoder) and bool(codec.centring.used)
-
-
-def _fit_sequences(name: str, part: nn.Module, items: Sequences, steps: int, run: Run) -> None:
-    options = run.options
-    lengths = items.lengths if items.lengths.min() < items.lengths.max() else None
-    stage = Stage(
-        name, steps, options.batch_size, options.learning_rate, max_gradient_norm=5, lengths=lengths
+    stage = _sequence_stage("motion", steps, latents, run)
+    _fit(
+        prior, latents.mapped(dynamic_codes), lambda takes, clips, _: takes.batch(clips), stage, run
     )
-    fit(part, lambda rows, _: items.batch(rows), len(items), stage, run)
+
+
+def _flow_steps(model: VideoModel, latents: Latents, run: Run) -> int:
+    # A flow soon learns a few clips by heart, and then takes any other for an outlier.
+    most = model.config.recipe.most_steps or format1.most_steps(model.codec)[1]
+    return run.options.steps or min(max(round(55 * len(latents.fitted) ** 0.5), 900), most)
+
+
+def _sequence_stage(name: str, steps: int, latents: Latents, run: Run) -> Stage:
+    options, lengths = run.options, latents.fitted.lengths
+    unequal = lengths if lengths.min() < lengths.max() else None
+    return Stage(
+        name, steps, options.batch_size, options.learning_rate, max_gradient_norm=5, lengths=unequal
+    )
+
+
+def _fit(part: nn.Module, latents: Latents, draw: Draw, stage: Stage, run: Run) -> None:
+    fitted, held_out = latents
+    if held_out is not None:
+        clips = torch.arange(_AT_ONCE) * len(held_out) // _AT_ONCE
+        generator = torch.Generator().manual_seed(0)
+        clips = clips[torch.randperm(_AT_ONCE, generator=generator)]  # Neighbours swap their f.
+        stage = replace(stage, validation=draw(held_out, clips, generator))
+    fit(part, lambda rows, generator: draw(fitted, rows, generator), len(fitted), stage, run)

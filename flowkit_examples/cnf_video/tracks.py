@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from flowkit.metrics import probe_accuracy
+from flowkit_examples.cnf_video.trivial import SUMMARIES
 from flowkit_examples.data import sprites
 from flowkit_examples.data.moving_sprites import MovingSprites
 
@@ -20,9 +21,14 @@ def track_scores(
     # In c-dSprites a size limits the range, so only a sprite of the same size can take any track.
     same = data.margins[clips] == data.margins[donors]
     chance = (track - unrelated)[same].norm(dim=-1).mean()
+
+    def error(name: str) -> float:
+        return ((found[name] - track)[same].norm(dim=-1).mean() / chance).item()
+
     scores: dict[str, Any] = {
-        key: ((found[name] - track)[same].norm(dim=-1).mean() / chance).item()
-        for key, name in (("motion", "swapped"), ("motion_reconstructed", "reconstructed"))
+        "motion": error("swapped"),
+        "motion_reconstructed": error("reconstructed"),
+        "trivial": {name: error(name) for name in SUMMARIES if name in found},
     }
     if not same.all():
         # Half a grid step of slack, since the centre is found from pixels.

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from flowkit_examples import files
 from flowkit_examples.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -38,6 +38,10 @@ class Run(RunFolder, Generic[Options]):
         self.history: dict[str, list[dict[str, float]]] = {}
         """Each stage's logged rows: a step, and the mean of each term since the row before."""
 
+    def stored_model(self) -> dict[str, Any] | None:
+        """What rebuilds the model, if the run is a resumed one."""
+        return self._stored and self._stored["model"]
+
     def write_config(self, *, model: dict[str, Any], data: dict[str, Any]) -> None:
         """Record what rebuilds the model, and facts by which a resumed run knows its data."""
         facts = json.loads(json.dumps({"model": model, "data": data}))

@@ -20,12 +20,12 @@ BRIEF = [*TINY, "--steps", 4, "--autoencoder-steps", 4, "--batch-size", 4]
 
 
 def test_a_run_folder_is_complete_and_names_stay_text(run):
-    assert json.loads((run / "config.json").read_text())["format_version"] == 1
+    assert json.loads((run / "config.json").read_text())["format_version"] == 2
     assert json.loads((run / "metrics.json").read_text())["round_trip"] < 1e-4
     stages = {row["stage"] for row in csv.DictReader((run / "history.csv").open())}
-    assert stages == {"autoencoder", "flow", "motion"}
+    assert stages == {"perspective", "autoencoder", "look", "flow", "motion"}
     page = (run / "report.html").read_text()
-    assert page.count('src="data:image/') == page.count("src=") == 4
+    assert page.count('src="data:image/') == page.count("src=") == 5
     assert "&lt;b&gt;=1+1.mp4" in page and "<b>" not in page
     assert Image.open(run / "swaps.gif").n_frames == 8
 
@@ -41,12 +41,15 @@ def test_encode_writes_the_models_codes_with_their_names(run, videos, tmp_path):
         assert real == pytest.approx(dynamic[0].numpy(), abs=1e-3)
 
 
-def test_a_swap_keeps_one_clips_wall(run, videos, tmp_path):
+def test_a_swap_has_one_clips_wall_and_all_of_the_others_motion(run, videos, tmp_path):
     donors = ["--static", videos / "<b>=1+1.mp4", "--dynamic", videos / "=a.mp4"]
     command("swap", run, *donors, "--count", 1, "--bare", "--out", tmp_path / "swap.mp4")
-    [swapped] = read_clips(tmp_path / "swap.mp4", size=16)
-    assert len(swapped) == 8
-    assert swapped.float().mean((0, 2, 3)).argmax() == 0
+    written = read_clips(tmp_path / "swap.mp4", size=16)
+    assert (written.lengths, written.fps) == ([40], 10)
+    swapped = written[0].float()
+    assert swapped.mean((0, 2, 3)).argmax() == 0
+    bar = swapped.mean((1, 2)).argmax(1).numpy()
+    assert np.abs(bar - moving_bar(40, np.eye(3)[1], 1).mean((1, 3)).argmax(1)).mean() < 1
 
 
 @pytest.mark.parametrize(
@@ -126,7 +129,7 @@ def unbroken(videos, tmp_path_factory):
     return argv, cnf_video.load(out).state_dict()
 
 
-@pytest.mark.parametrize("stage", ["autoencoder", "flow"])
+@pytest.mark.parametrize("stage", ["autoencoder", "look", "flow"])
 def test_a_killed_run_resumes_to_the_same_weights(unbroken, tmp_path, stage):
     argv, weights = unbroken
     process = processes.start(command, *argv, tmp_path)
@@ -161,6 +164,8 @@ def test_bad_data_is_named_before_any_training(tmp_path, capsys, name):
     ("flags", "message"),
     [
         (["swap", "--out", "a.txt"], ".gif or .mp4"),
+        (["swap", "--out", "a.wav"], ".gif or .mp4 or .npy"),
+        (["swap", "--out", "a.npy"], "--static and --dynamic"),
         (["swap", "--count", "0"], "--count to be above 0"),
         (["sample", "--frames", "1000000"], "at most 20,000 frames"),
         (["encode", "--out", "taken.npz"], "--overwrite"),

@@ -5,9 +5,14 @@ import torch
 from torch.distributions import Normal
 from torch.testing import assert_close
 
+from flowkit.flows import ConditionalAffine, RecurrentCoupling
+from flowkit.spatial import warp
 from flowkit_examples import cnf_video
-from flowkit_examples.cnf_video.codecs import ImageAutoencoder
-from flowkit_examples.cnf_video.codes import StaticDynamicFlow
+from flowkit_examples.cnf_video.codecs import ImageAutoencoder, WarpingAutoencoder
+from flowkit_examples.cnf_video.codes import ContrastedFlow, ShuffledFlow
+from flowkit_examples.cnf_video.flags import RecipeFlags
+from flowkit_examples.cnf_video.model import ModelConfig, VideoModel
+from flowkit_examples.cnf_video.perspective import Perspective
 from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.cnf_video.rhythm import rhythm
 from flowkit_examples.data import read_clips
@@ -58,14 +63,15 @@ def test_wrong_videos_get_a_clear_error(model, wrong):
         model.encode(wrong)
 
 
-@pytest.mark.parametrize("size", [1, 7, 20, 48])
-def test_the_autoencoder_takes_any_size(size):
-    autoencoder, frames = ImageAutoencoder(1, size, 3), torch.rand(1, 1, size, size)
+@pytest.mark.parametrize("kind", [ImageAutoencoder, WarpingAutoencoder])
+@pytest.mark.parametrize("size", [(1, 1), (7, 7), (20, 20), (48, 48), (27, 64), (131, 70)])
+def test_the_autoencoder_takes_any_size(kind, size):
+    autoencoder, frames = kind((1, *size), 5), torch.rand(1, 1, *size)
     assert autoencoder.decode(autoencoder.encode(frames)).shape == frames.shape
 
 
 def test_one_flag_gives_the_papers_loss():
-    codes = StaticDynamicFlow(
+    codes = ShuffledFlow(
         4, Recipe(static=2, lstms=2, rhythm=True, paper_loss=True, noise=0, beta=0.25)
     ).double()
     x = torch.randn(3, 5, 4, dtype=torch.float64)
@@ -91,7 +97,7 @@ def test_a_rhythm_marks_returns_whatever_the_look_or_the_padding():
 
 def test_the_density_given_a_rhythm_is_a_shifted_normal_through_the_flow():
     codes = randomize(
-        StaticDynamicFlow(2, Recipe(static=2, lstms=2, rhythm=True, hidden=8)).double(), 0.1
+        ShuffledFlow(2, Recipe(static=2, lstms=2, rhythm=True, hidden=8)).double(), 0.1
     )
     x, f = torch.randn(1, 5, 2).double(), torch.randn(1, 2).double()
     found = codes._log_likelihood(x, f, torch.tensor([3]), seeded())
@@ -102,12 +108,78 @@ def test_the_density_given_a_rhythm_is_a_shifted_normal_through_the_flow():
     assert_close(found[0], base + jacobian.view(6, 6).slogdet()[1])
 
 
-def test_the_autoencoder_follows_a_sprite_but_not_one_before_a_textured_wall():
-    frames = MovingSprites(100, 1, 32, causal=False).frames(torch.arange(100))
-    wall = torch.rand(3, 32, 32)
-    for pictures, may, used in (frames.maximum(wall), 1, 0), (frames, 0, 0), (frames, 1, 1):
-        autoencoder = ImageAutoencoder(3, 32, 4, may)
-        autoencoder.initialize(pictures)
-        assert autoencoder.centring.used == used
-    centred = autoencoder.centring.moved(frames, -autoencoder.encode(frames)[:, :2])
-    assert (centres(centred) - 0.5).abs().max() < 0.1 / 32
+def fitted_perspective(frames):
+    perspective = Perspective(frames.shape[1:])
+    perspective.initialize(frames)
+    optimizer = torch.optim.Adam(perspective.parameters())
+    for step in range(150):
+        optimizer.param_groups[0]["lr"] = 0.03 * (1 - step / 150)
+        optimizer.zero_grad()
+        batch = frames[torch.randint(len(frames), (32,))]
+        perspective.loss(batch, progress=0, generator=None).total.backward()
+        optimizer.step()
+    perspective.freeze(frames)
+    return perspective
+
+
+def test_the_perspective_follows_a_sprite_but_not_one_before_a_textured_wall():
+    sprites = MovingSprites(200, 1, 32, causal=False)
+    frames = sprites.frames(torch.arange(200))
+    perspective = fitted_perspective(frames)
+    found = perspective(frames)
+    upright = warp(frames, perspective.transform(found).inv)
+    for shape in range(3):  # A heart fits the template best a little off its centre.
+        places = centres(upright[sprites.factors["shape"] == shape])
+        assert (places - places.mean(0)).abs().max() < 0.5 / 32
+    assert torch.stack([found[:, 2], sprites.factors["size"]]).corrcoef()[0, 1] > 0.8
+    walled = frames.maximum(torch.rand(3, 32, 32))
+    assert not fitted_perspective(walled)(walled).any()
+
+
+def test_a_perspective_can_be_read_and_replaced():
+    model = VideoModel(ModelConfig("video", (3, 33, 33), 2, RecipeFlags().recipe()))
+    videos = MovingSprites(2, 2, 33, causal=False).frames(torch.arange(4)).unflatten(0, (2, 2))
+    randomize(model, 0.1).requires_grad_(False).codec.perspective.gain.fill_(0.5)
+    codes, perspective = model.encode(videos), model.perspective(videos)
+    assert_close(model.decode_at(*codes, perspective), model.decode(*codes), atol=1e-4, rtol=0)
+    usual = model.decode_at(*codes, 0 * perspective)
+    moved = model.decode_at(*codes, torch.tensor([3 / 16, 0, 0]).expand(2, 2, 3))
+    assert_close(moved[..., 3:], usual[..., :-3])
+    with pytest.raises(ValueError, match=r"shape \(2, 2, 3\)"):
+        model.decode_at(*codes, perspective[0])
+
+
+def test_the_paper_preset_has_none_of_our_additions():
+    model = VideoModel(ModelConfig("video", (3, 8, 8), 4, RecipeFlags(preset="paper").recipe()))
+    assert type(model.codec) is ImageAutoencoder and model.codes.rhythm is None
+    layers = model.codes.flow.transform.transforms
+    assert not any(isinstance(layer, ConditionalAffine) for layer in layers)
+    couplings = [layer for layer in layers if isinstance(layer, RecurrentCoupling)]
+    assert all(layer.memory and layer.remember_context for layer in couplings)
+    assert_close(
+        model.sample_dynamic(2, 5, generator=seeded()), torch.randn(2, 5, 32, generator=seeded())
+    )
+    with pytest.raises(ValueError, match="has none"):
+        model.perspective(torch.rand(1, 2, 3, 8, 8))
+
+
+def test_a_flag_is_never_without_effect():
+    assert RecipeFlags(layers=7, centre=False).recipe().layers == 7
+    assert not RecipeFlags(preset="paper").recipe().centre
+    assert RecipeFlags(agreement=0).recipe().look == "shuffle"
+    with pytest.raises(ValueError, match="--blur"):
+        RecipeFlags(preset="sprites", blur=1).recipe()
+
+
+def test_the_contrasted_loss_is_a_likelihood_and_only_uneven_swaps_are_charged():
+    recipe = Recipe(static=2, look="contrast", noise=0, blur=1, hidden=8, layers=0)
+    codes = randomize(ContrastedFlow(3, recipe).double(), 0.3)
+    x, others = torch.randn(2, 4, 5, 3, dtype=torch.float64)
+    terms = codes.loss(x, None, others, progress=1.0, generator=seeded()).terms
+    q = codes.posterior(others, None)
+    f = q.mean + q.stddev * torch.randn(4, 2, dtype=x.dtype, generator=seeded())
+    assert_close(5 * terms["log_likelihood"], codes.flow.log_prob(x, f))
+    assert (terms["unevenness"] > 1e-6).all()
+    codes.flow.transform.transforms[1].head.weight.data[3:] = 0  # Now f only shifts the frames.
+    terms = codes.loss(x, None, others, progress=1.0, generator=seeded()).terms
+    assert terms["unevenness"].max() < 1e-20

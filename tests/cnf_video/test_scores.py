@@ -1,12 +1,15 @@
 """The evaluation itself, on models whose answer is known."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from flowkit_examples.cnf_video.dataset import Dataset
+from flowkit_examples.cnf_video.dataset import Dataset, Reading, open_dataset
 from flowkit_examples.cnf_video.judge import judge_for
+from flowkit_examples.cnf_video.score_tables import format_scores
 from flowkit_examples.cnf_video.scores import swap_scores
+from flowkit_examples.cnf_video.trivial import trivial_swaps
 from flowkit_examples.data import sprites
 from flowkit_examples.data.moving_sprites import COLOURS, MovingSprites, centres
 
@@ -57,6 +60,7 @@ def test_copying_a_donor_wins_one_side_and_only_an_oracle_wins_both(looks, track
     colour, other = scores["factors"]["colour"], "dynamic" if looks == "static" else "static"
     assert colour[f"follows_{looks}"] == colour["real"] == colour["reconstructed"] == 1
     assert colour[f"follows_{other}"] == pytest.approx(1 / 6, abs=0.07)
+    assert colour["changed"] == 1 and scores["tracks"]["trivial"]["first frames"] > 0.1
     assert colour["chance"] == pytest.approx(1 / 6, abs=0.01)
     assert colour["kept"] == pytest.approx(1 if looks == "static" else 1 / 6, abs=0.07)
     assert colour["inception_score"] == pytest.approx(6, abs=0.15)
@@ -93,8 +97,43 @@ def test_a_judge_learns_the_order_of_frames_and_is_kept(tmp_path, capsys):
             return self.values[indices, None]
 
     falling = torch.arange(40) // 2 % 2
-    data = Dataset(Ramps(), "vectors", {"falling": falling})
+    data = Dataset(Ramps(), "vectors", {"falling": falling}, ("falling",))
     for _ in range(2):
         judge = judge_for(data, torch.arange(32), 40, tmp_path, "cpu")
         assert torch.equal(judge(*data.batch(torch.arange(32, 40)))[0].argmax(1), falling[32:])
     assert capsys.readouterr().err.count(" 0/40") == 1
+
+
+def test_a_judge_near_chance_gets_a_warning_in_place_of_scores():
+    data = sprite_data()
+    cheat = Cheat(data, "static", "dynamic")
+    scores = swap_scores(cheat, data, torch.arange(COUNT), lambda x, _: [torch.randn(len(x), 6)])
+    colour = scores["factors"]["colour"]
+    assert colour["follows_static"] is colour["trivial"] is colour["kept"] is None
+    printed = format_scores(scores | {"elbo_per_frame": 0, "round_trip": 0})
+    assert "Warning" in printed and "follows f" not in printed
+
+
+def test_trivial_swaps_exchange_a_summary_of_the_real_frames():
+    looks = torch.tensor([[[10.0], [20], [90], [0]]]), torch.tensor([3])
+    motions = torch.tensor([[[1.0], [2], [6]]]), None
+    swaps = {name: x.flatten().tolist() for name, x in trivial_swaps(looks, motions).items()}
+    assert swaps == {"first frames": [10, 11, 15], "means": [38, 39, 43], "medians": [19, 20, 24]}
+
+
+def test_a_judge_does_not_know_a_skeleton_by_where_it_stood(tmp_path):
+    """In training, the place gives the person away more plainly than the width does."""
+    rng, who = np.random.default_rng(0), np.arange(64) % 2
+    body = np.array([[-1.0, 0, 0], [1, 0, 0], [0, 2, 0], [0, -2, 0]])
+    points = body * np.stack([1 + 0.15 * who, 1 + 0 * who, 0 * who], 1)[:, None]
+    points[..., 2] += 0.2 * who[:, None]
+    steps = points.repeat(4, 0) + rng.normal(0, 0.02, (256, 4, 3))
+    np.savez(tmp_path / "a.npz", points=steps, offsets=np.arange(65) * 4)
+    data = open_dataset(str(tmp_path / "a.npz"), Reading())
+    data.factors["who"] = torch.from_numpy(who)
+    judge, (x, _) = (
+        judge_for(data, torch.arange(48), 150, tmp_path, "cpu"),
+        data.batch(torch.arange(48, 64)),
+    )
+    x[..., 2::3] = 0.2 - x[..., 2::3]
+    assert judge(x, None)[0].argmax(1).tolist() == who[48:].tolist()

@@ -1,0 +1,174 @@
+"""``flowkit-video swap`` and ``sample``, which make new clips."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flowkit_examples import files
+from flowkit_examples.cnf_video import export
+from flowkit_examples.cnf_video.dataset import Batch, Dataset
+from flowkit_examples.cnf_video.opened import UsesRun
+from flowkit_examples.cnf_video.views import Viewer
+from flowkit_examples.data.sequences import Clips
+from flowkit_examples.errors import InputError
+from flowkit_examples.training import pictures
+from flowkit_examples.training.options import require_positive
+
+_MAX_FRAMES_DRAWN = 20_000
+_MAX_STEPS_WRITTEN = 1_000_000
+
+
+class _Chosen(NamedTuple):
+    """Real clips that a new one is made from."""
+
+    source: str
+    data: Dataset
+    clips: Tensor
+    batch: Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Draws(UsesRun):
+    count: int = 6
+    """The most clips along a side of the picture."""
+    frames: int | None = None
+    """The length of a clip; by default that of the training clips."""
+    out: Path | None = None
+    """A picture of the clips: .gif or .mp4, or .png for sounds and vectors; by default swap.gif or
+    sample.gif. Or one clip as data: .npy, .csv for sounds and vectors, or .wav for sounds."""
+
+    def output(self, name: str) -> Path:
+        require_positive(self, "count", "frames")
+        suffixes = Viewer(self.model, None).suffixes
+        out = self.out or Path(name + suffixes[0])
+        files.check_output(out, self.overwrite, suffixes + export.SUFFIXES[self.model.config.kind])
+        return out
+
+    @property
+    def as_data(self) -> bool:
+        kind = self.model.config.kind
+        return self.out is not None and self.out.suffix.lower() in export.SUFFIXES[kind]
+
+    @property
+    def side(self) -> int:
+        return 1 if self.as_data else self.count
+
+    def length(self) -> int:
+        return self.frames or self.model.config.frames
+
+    def check_size(self, total: int) -> None:
+        moving = self.model.config.kind == "video"
+        if total > (
+            most := _MAX_STEPS_WRITTEN if self.as_data and not moving else _MAX_FRAMES_DRAWN
+        ):
+            raise InputError(
+                f"expected at most {most:,} frames to draw, got {total:,}; "
+                "lower --count or --frames"
+            )
+
+    def real(self, source: str | None, frames: int | None, role: str) -> _Chosen:
+        """Choose some clips and print their names. With no ``frames``, recordings stay whole."""
+        data, clips = self.read(source, frames)
+        clips = data.varied(clips, self.side)
+        self.check_size(int(data.lengths[clips].clamp(max=frames or _MAX_STEPS_WRITTEN + 1).sum()))
+        print(f"{role}: {', '.join(repr(data.clips.names[clip]) for clip in clips.tolist())}")
+        return _Chosen(source or self.trained.data, data, clips, data.batch(clips, frames))
+
+    def write_data(self, out: Path, clip: Tensor, timed_as: _Chosen | None) -> None:
+        """Write a clip laid out like the one that gave its motion, or like the training data."""
+        step_shape, columns, beside = self.model.config.step_shape, self.model.config.columns, []
+        if timed_as and isinstance(clips := timed_as.data.clips, Clips):
+            step_shape, columns = clips.step_shape, tuple(clips.columns) or columns
+            index = int(timed_as.clips[0])
+            beside = export.other_columns(Path(timed_as.source), clips, index, len(clip))
+        export.write_clip(out, clip, step_shape, list(columns), beside)
+        print(f"Wrote {out}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Swap(_Draws):
+    """Give each row's look each column's motion.
+
+    Example: flowkit-video swap runs/mine --static a.mp4 --dynamic b.mp4 --out swap.mp4
+    """
+
+    frames: int | None = None
+    """The length of a clip. By default a single recording stays whole, and those of a set are cut
+    to the length of the training clips."""
+    static: str | None = None
+    """The clips that give f, for the rows; by default --data."""
+    dynamic: str | None = None
+    """The clips that give λ, for the columns; by default --data."""
+    bare: bool = False
+    """Leave out the real clips along the edges."""
+
+    def run(self) -> None:
+        out, model = self.output("swap"), self.model
+        if self.as_data and (self.static or self.data) == (self.dynamic or self.data):
+            raise InputError(
+                f"expected --static and --dynamic to name two recordings, since {out} holds one "
+                "clip; give both, or write a picture of many swaps"
+            )
+        rows, columns = self._donors(self.static, "Rows"), self._donors(self.dynamic, "Columns")
+        self.check_size(len(rows.clips) * columns.batch[0].shape[:2].numel())
+        if self.as_data:
+            static, dynamic = model.encode(rows.batch[0])[0], model.encode(columns.batch[0])[1]
+            self.write_data(out, model.decode(static, dynamic)[0], columns)
+            return
+        viewer = Viewer(model, columns.data.clips.fps)
+        print(
+            f"Wrote {viewer.save(out, viewer.swap_grid(rows.batch, columns.batch, not self.bare))}"
+        )
+
+    def _donors(self, own: str | None, role: str) -> _Chosen:
+        whole = own and not self.frames and len(self.read(own, None)[0].lengths) == 1
+        return self.real(own or self.data, None if whole else self.length(), role)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(_Draws):
+    """Draw new clips, from nothing or from a part of real ones.
+
+    Example: flowkit-video sample runs/mine --data a.mp4 --keep past --out sample.gif
+    """
+
+    keep: Literal["nothing", "static", "dynamic", "past"] | None = None
+    """What real clips give: their look, their motion, or their first clip to go on from, for
+    --frames more frames. By default past with --data, and otherwise nothing."""
+    seed: int = 0
+    """Decides the samples."""
+
+    def run(self) -> None:
+        out, model = self.output("sample"), self.model
+        self.check_size(self.side * self.length())
+        keep = self.keep or ("past" if self.data else "nothing")
+        generator = torch.Generator().manual_seed(self.seed % 2**64)
+        static = model.sample_static(self.side, generator=generator)
+        dynamic = model.sample_dynamic(self.side, self.length(), generator=generator)
+        lengths, fps, timed_as = None, self.trained.fps, None
+        if keep != "nothing":
+            given = self.length() if keep == "dynamic" else model.config.frames
+            chosen = self.real(self.data, given, "From")
+            (x, real_lengths), fps = chosen.batch, chosen.data.clips.fps
+            rows = torch.arange(self.side) % len(x)
+            real_lengths = None if real_lengths is None else real_lengths[rows]
+            real_static, real_dynamic = model.encode(x[rows], lengths=real_lengths)
+            if keep == "dynamic":
+                dynamic, lengths, timed_as = real_dynamic, real_lengths, chosen
+            else:
+                static = real_static
+            if keep == "past":
+                common = x.shape[1] if real_lengths is None else int(real_lengths.min())
+                dynamic = model.forecast(
+                    real_dynamic[:, :common], self.length(), generator=generator
+                )
+        decoded = model.decode(static, dynamic, lengths=lengths)
+        if self.as_data:
+            self.write_data(out, decoded[0], timed_as)
+            return
+        viewer = Viewer(model, fps or model.config.fps)
+        clips = viewer.draw((decoded, lengths))
+        print(f"Wrote {viewer.save(out, pictures.tile(clips[None]))}")

@@ -1,0 +1,67 @@
+"""One decoded clip as a file of the kind that came in: a sound, an array or a table."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.io.wavfile
+from torch import Tensor
+
+from flowkit_examples import files
+from flowkit_examples.data.audio import BANDS, RATE
+from flowkit_examples.data.kinds import Kind
+from flowkit_examples.data.listing import TABLES, suffix
+from flowkit_examples.data.mel import LogMel
+from flowkit_examples.data.sequences import Clips
+from flowkit_examples.data.tables import read_table
+
+SUFFIXES: dict[Kind, tuple[str, ...]] = {
+    "video": (".npy",),
+    "audio": (".wav", ".npy", ".csv"),
+    "vectors": (".npy", ".csv"),
+}
+
+
+def write_clip(
+    path: Path,
+    clip: Tensor,
+    step_shape: tuple[int, ...],
+    columns: list[str],
+    beside: list[list[str]],
+) -> None:
+    """Write ``(T, ...)`` in the format of the path's suffix.
+
+    Args:
+        path: The file.
+        clip: In the data's units.
+        step_shape: The axes of a vector in an array.
+        columns: The names of a vector's numbers in a table; with none, it has no header.
+        beside: Columns to put before those, each with its name first.
+    """
+    values = clip.numpy()
+    if suffix(path) == ".csv":
+        header = [[*(column[0] for column in beside), *columns]] if columns else []
+        # Text keeps a float32 as short as it can be and still be read back exactly.
+        numbers = values.astype(str).tolist()
+        rows = zip(*(column[1:] for column in beside), numbers, strict=True)
+        files.write_csv(path, [*header, *([*cells, *row] for *cells, row in rows)])
+        return
+    with files.atomic(path) as partial, partial.open("wb") as file:
+        if suffix(path) == ".wav":
+            samples = LogMel(RATE, BANDS).inverse(values)
+            samples /= max(np.abs(samples).max(), 1.0)
+            scipy.io.wavfile.write(file, RATE, np.rint(32767 * samples).astype(np.int16))
+        elif values.ndim == 4:
+            np.save(file, np.rint(255 * values).astype(np.uint8).transpose(0, 2, 3, 1))
+        else:
+            np.save(file, values.reshape(len(values), *(step_shape or values.shape[1:])))
+
+
+def other_columns(data: Path, clips: Clips, clip: int, frames: int) -> list[list[Any]]:
+    """What a clip's table holds beside its numbers, such as the time: each name, then its cells."""
+    path = data / clips.sources[clip] if data.is_dir() else data
+    if suffix(path) not in TABLES or not (table := read_table(path)).header:
+        return []
+    numeric, rows = table.numeric_columns(), slice(clips.starts[clip], clips.starts[clip] + frames)
+    others = (index for index in range(table.width) if index not in numeric)
+    return [[table.header[index], *table.column(index)[rows]] for index in others]
