@@ -1,4 +1,4 @@
-"""The scores of ``make demo`` for three seeds: ``python -m benchmarks.video_demo``.
+"""The scores of ``make demo`` by seed: ``python -m benchmarks.video_demo``.
 
 Finished seeds are not trained again, and a broken one resumes.
 """
@@ -14,15 +14,14 @@ from benchmarks.pages import IMAGES, RESULTS
 from flowkit_examples import cnf_video, files, launch
 from flowkit_examples.data.moving_sprites import MovingSprites
 
-SEEDS = (0, 1, 2)
+SEEDS = (0,)
 
 
 def scores_of(seed: int) -> dict[str, float]:
     out = Path("runs", f"video-demo-{seed}")
     if not (out / "report.html").exists():
-        launch.video(
-            ["train", "--seed", str(seed), "--out", str(out), *["--resume"] * out.exists()]
-        )
+        flags = ["--preset", "sprites", "--seed", str(seed), "--out", str(out)]
+        launch.video(["train", *flags, *["--resume"] * out.exists()])
     if seed == SEEDS[0]:
         enlarge(out / "swaps.gif", IMAGES / "swaps.gif")
     return flattened(json.loads((out / "metrics.json").read_text())) | {

@@ -1,69 +1,34 @@
-"""Training and scoring one model on a prepared set, with the ablations of the paper's model."""
+"""Training and scoring one model on a prepared set."""
 
 import dataclasses
 import json
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
-
 from benchmarks.pages import RESULTS
 from benchmarks.video_sets import RUNS, Prepared, prepared
-from flowkit.flows import FlowPrior
 from flowkit_examples import files
-from flowkit_examples.cnf_video.codecs import with_noise
-from flowkit_examples.cnf_video.codes import StaticDynamicFlow
 from flowkit_examples.cnf_video.dataset import spread
-from flowkit_examples.cnf_video.model import APPLICATION
-from flowkit_examples.cnf_video.recipe import Recipe
+from flowkit_examples.cnf_video.model import APPLICATION, ModelConfig, VideoModel
 from flowkit_examples.cnf_video.scores import swap_scores
-from flowkit_examples.cnf_video.stages import train_codes, train_motion_prior, with_restyled
+from flowkit_examples.cnf_video.stages import (
+    Latents,
+    encoded,
+    train_codec,
+    train_codes,
+    train_motion_prior,
+)
 from flowkit_examples.cnf_video.train import Train
-from flowkit_examples.training.options import part_of
 from flowkit_examples.training.run import training_run
 
 Scores = dict[str, Any]
 
-FEWER_CLIPS = 500
+MOST_CLIPS = 500
+# A small set of clips is paired in several ways, so that about this many swaps are judged.
+SWAPS = 600
 
-
-def _without_shuffle(codes: StaticDynamicFlow) -> None:
-    """Give every frame one sample of the aggregate."""
-
-    def aggregate_only(module: nn.Module, inputs: object, posterior: Any) -> None:
-        q = posterior.aggregate
-        posterior.rsample_shuffled = lambda generator: with_noise(q.mean, q.stddev, generator)
-
-    codes.static_encoder.register_forward_hook(aggregate_only)
-
-
-def _gaussian_prior(codes: StaticDynamicFlow) -> None:
-    codes.prior = FlowPrior(codes.recipe.static, layers=0).requires_grad_(False)
-
-
-def _hide_static(module: nn.Module, width: int) -> None:
-    """Zero f, which is the end of the module's first input."""
-
-    def hidden(_: nn.Module, inputs: tuple) -> tuple[Tensor, ...]:
-        return nn.functional.pad(inputs[0][..., :-width], (0, width)), *inputs[1:]
-
-    module.register_forward_pre_hook(hidden)
-
-
-def _blind_couplings(codes: StaticDynamicFlow) -> None:
-    """The first layer, a shift and scale by f, stays: with no use of f at all, nothing swaps."""
-    for layer in codes.flow.transform.transforms[3::2]:
-        _hide_static(layer.memory, codes.recipe.static)
-        _hide_static(layer.head, codes.recipe.static)
-
-
-SURGERY = {
-    "no-shuffle": _without_shuffle,
-    "gaussian-prior": _gaussian_prior,
-    "blind-couplings": _blind_couplings,
-}
+_LATENTS: dict[tuple, Latents] = {}
 
 
 @dataclass(frozen=True)
@@ -71,40 +36,78 @@ class Job:
     data: str
     name: str
     flags: dict[str, Any] = dataclasses.field(default_factory=dict)
-    sampled: bool = False
-    """Whether the paper's scores are wanted too, which draw codes from the priors."""
+    """Those of ``flowkit-video train``. For ``groups``, the first factor is taken: who it is."""
+    tuning: bool = False
+    """Score the validation clips in place of the test clips."""
+    whole: bool = False
+    """Also score the trivial swaps, the changed clips and codes from the priors."""
 
     def stored(self) -> Scores | None:
         return json.loads(self._path().read_text()) if self._path().exists() else None
 
-    def measure(self) -> None:
+    def measure(self) -> Scores:
         """Train and score, unless the figures are stored. A broken run goes on."""
-        if self.stored() is None:
+        if (scores := self.stored()) is None:
             print(self.data, self.name, flush=True)
-            scores = self.scores(prepared(self.data))
-            short = json.loads(json.dumps(scores), parse_float=lambda x: round(float(x), 4))
-            files.write_bytes(self._path(), json.dumps(short).encode() + b"\n")
+            scores = {"flags": self.flags} | self.scores(prepared(self.data))
+            scores = json.loads(json.dumps(scores), parse_float=lambda x: round(float(x), 4))
+            files.write_bytes(self._path(), json.dumps(scores).encode() + b"\n")
+        return scores
+
+    def trained(self, ready: Prepared) -> VideoModel:
+        data, out = ready.data, RUNS / self.data / self.name.removesuffix("-validation")
+        if "groups" in self.flags:
+            data = dataclasses.replace(data, groups=next(iter(data.factors.values())))
+        options = Train(out=out, resume=out.exists(), **self.flags)
+        config = ModelConfig(
+            data.kind,
+            data.clips.shape,
+            int(data.lengths.max()),
+            options.recipe(grouped=bool(options.groups)),
+        )
+        folder, codec = _codec(self.data, config, ready)
+        with training_run(options, APPLICATION) as run:
+            run.write_config(model=dataclasses.asdict(config), data=data.facts())
+            model = VideoModel(config)
+            model.codec.load_state_dict(codec)
+            key = (folder, options.groups, config.recipe.take, config.recipe.model == "c-dsvae")
+            if key not in _LATENTS:
+                _LATENTS[key] = encoded(model, data, (ready.train, ready.validation), run)
+            latents = _LATENTS[key]
+            train_codes(model, latents, run)
+            if self.whole:
+                train_motion_prior(model, latents, run)
+        return model.eval()
 
     def scores(self, ready: Prepared) -> Scores:
-        out = RUNS / f"{self.data}-{self.name}"
-        options = Train(out=out, resume=out.exists(), **self.flags)
-        recipe, start = part_of(Recipe, options), time.process_time()
-        with training_run(options, APPLICATION) as run:
-            run.write_config(model=dataclasses.asdict(recipe), data=ready.data.facts())
-            model, latents = ready.model(recipe), ready.latents
-            if self.name in SURGERY:
-                SURGERY[self.name](model.codes)
-            if recipe.model == "c-dsvae":
-                latents = with_restyled(latents, model.codec, ready.data, ready.train, run)
-            train_codes(model, latents, run)
-            seconds = time.process_time() - start
-            if recipe.model == "flow" and self.sampled:
-                train_motion_prior(model, latents, run)
-        clips = ready.test if self.sampled else ready.test[spread(len(ready.test), FEWER_CLIPS)]
-        scores = swap_scores(
-            model.eval(), ready.data, clips, ready.judge, ready.data.dynamic, sampled=self.sampled
-        )
-        return scores | {"cpu_seconds": round(seconds)}
+        model = self.trained(ready)
+        clips = ready.validation if self.tuning else ready.test
+        clips = clips[spread(len(clips), MOST_CLIPS)]
+        pairings = [
+            swap_scores(model, ready.data, clips, ready.judge, seed, self.whole)
+            for seed in range(round(SWAPS / (1 + self.tuning) / len(clips)) or 1)
+        ]
+        return _mean(pairings)
 
     def _path(self) -> Path:
         return RESULTS / "video" / f"{self.data}-{self.name}.json"
+
+
+def _codec(name: str, config: ModelConfig, ready: Prepared) -> tuple[Path, dict[str, Any]]:
+    """The folder and weights of a codec that every job with the same recipe for it shares."""
+    recipe = config.recipe
+    steps = recipe.most_autoencoder_steps
+    parts = (recipe.latents, recipe.centre, recipe.sound_autoencoder, recipe.augment, steps)
+    out = RUNS / name / "-".join(["codec", *map(str, parts)])
+    with training_run(Train(out=out, resume=out.exists()), APPLICATION) as run:
+        run.write_config(model={}, data=ready.data.facts())
+        model = VideoModel(config)
+        train_codec(model, ready.data, ready.train, ready.validation, run)
+    return out, model.codec.state_dict()
+
+
+def _mean(values: list[Any]) -> Any:
+    """Average scores of one layout, number by number."""
+    if isinstance(values[0], dict):
+        return {key: _mean([value[key] for value in values]) for key in values[0]}
+    return sum(values) / len(values) if isinstance(values[0], float) else values[0]

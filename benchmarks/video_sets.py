@@ -1,4 +1,4 @@
-"""The data sets of the video benchmarks, each with its split, frozen autoencoder and judge."""
+"""The data sets of the video benchmarks, each with its split and its judge."""
 
 import os
 import re
@@ -8,21 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save
 from torch import Tensor
 
-from flowkit_examples import files
-from flowkit_examples.cnf_video.codecs import Codec
-from flowkit_examples.cnf_video.dataset import Dataset, Reading, Sequences, open_dataset
+from flowkit_examples.cnf_video.dataset import Dataset, Reading, open_dataset
 from flowkit_examples.cnf_video.judge import STEPS, Judge, judge_for
-from flowkit_examples.cnf_video.model import APPLICATION, ModelConfig, VideoModel
-from flowkit_examples.cnf_video.recipe import Recipe
-from flowkit_examples.cnf_video.stages import train_codec
-from flowkit_examples.cnf_video.train import Train
-from flowkit_examples.training.run import training_run
 
 RUNS = Path("runs", "video-benchmarks")
-SETS = ("s-dsprites", "c-dsprites", "lpc", "digits", "depth", "skeletons")
+RECORDINGS = ("digits", "skeletons", "depth")
+SPRITES = ("s-dsprites", "c-dsprites", "lpc")
 
 _MHAD_STRIDE = 4
 
@@ -31,48 +24,24 @@ _MHAD_STRIDE = 4
 class Prepared:
     data: Dataset
     train: Tensor
+    validation: Tensor
+    """These choose the best weights and the settings. Neither model nor judge is fitted to them."""
     test: Tensor
-    codec: Codec
-    latents: Sequences
     judge: Judge
-
-    def model(self, recipe: Recipe) -> VideoModel:
-        model = VideoModel(ModelConfig.fitting(self.data, self.train, recipe))
-        model.codec = self.codec
-        return model
 
 
 @cache
-def prepared(name: str, validation: bool = False) -> Prepared:
-    """Train the set's autoencoder and judge, or take them from their checkpoints.
-
-    With ``validation``, a part of the training clips stands in for the test clips. The autoencoder
-    and the judge never see that part, so both splits share them.
-    """
+def prepared(name: str) -> Prepared:
+    """Open the set, and train its judge or take it from its checkpoint."""
     data, held_out = _open(name)
     train, test = (~held_out).nonzero()[:, 0], held_out.nonzero()[:, 0]
     sources = [data.clips.sources[clip] for clip in train.tolist()]
     rank = {source: index for index, source in enumerate(dict.fromkeys(sources))}
-    aside = torch.tensor([rank[source] % 11 == 5 for source in sources])
-    train, test = train[~aside], train[aside] if validation else test
-    codec, latents = _encoded(data, train, RUNS / name / "codec")
-    judge = judge_for(data, train, STEPS, RUNS / name, "cpu")
-    return Prepared(data, train, test, codec.requires_grad_(False), latents, judge)
-
-
-def _encoded(data: Dataset, train: Tensor, out: Path) -> tuple[Codec, Sequences]:
-    codec = VideoModel(ModelConfig.fitting(data, train, Recipe())).codec
-    path = out / "cache.safetensors"
-    if not path.exists():
-        with training_run(Train(out=out, resume=out.exists()), APPLICATION) as run:
-            run.write_config(model={}, data=data.facts())
-            latents = train_codec(codec, data, train, run)
-        tensors = codec.state_dict() | {"latents": latents.values}
-        files.write_bytes(path, save({name: x.contiguous() for name, x in tensors.items()}))
-    tensors = load_file(path)
-    latents = Sequences(tensors.pop("latents"), data.lengths[train])
-    codec.load_state_dict(tensors)
-    return codec.eval(), latents
+    # UTD-MHAD has 24 training clips of each action, so every eighth would be of three people only.
+    every = 11 if name in ("skeletons", "depth") else 8
+    aside = torch.tensor([rank[source] % every == 5 for source in sources])
+    judge = judge_for(data, train[~aside], STEPS, RUNS / name, "cpu")
+    return Prepared(data, train[~aside], train[aside], test, judge)
 
 
 def _open(name: str) -> tuple[Dataset, Tensor]:

@@ -90,7 +90,10 @@ def _loop_overhead(name: str, command: Callable, module: str, stage_name: str) -
 
 
 def loops() -> Iterator[Row]:
-    video = launch.video, "flowkit_examples.cnf_video.stages"
+    video = (
+        lambda argv: launch.video([*argv, "--preset", "sprites"]),
+        "flowkit_examples.cnf_video.stages",
+    )
     yield _loop_overhead("`flowkit-video`, autoencoder", *video, "autoencoder")
     yield _loop_overhead("`flowkit-video`, flow", *video, "flow")
     for name in ("vitae", "align"):

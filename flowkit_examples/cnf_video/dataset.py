@@ -186,9 +186,12 @@ class Dataset:
 
 
 def open_dataset(
-    data: str, reading: Reading, like: Sequence[int] | None = None, step_shape: tuple[int, ...] = ()
+    data: str, reading: Reading, like: Sequence[int] | None = None, **of_vectors: Any
 ) -> Dataset:
-    """Open a built-in set or a path, for training or for a model whose frames are ``like``."""
+    """Open a built-in set or a path, for training or for a model whose frames are ``like``.
+
+    ``of_vectors`` are the ``step_shape`` and ``columns`` that such a model was trained on.
+    """
     size = like[-1] if like else reading.size
     if data in BUILT_IN:
         causal = data == "c-dsprites"
@@ -210,9 +213,7 @@ def open_dataset(
     if kind == "audio":
         return Dataset(read_spectrograms(data, **common), kind)
     if kind == "vectors":
-        return Dataset(
-            read_vectors(data, layout=reading.layout, step_shape=step_shape, **common), kind
-        )
+        return Dataset(read_vectors(data, layout=reading.layout, **of_vectors, **common), kind)
     framing: dict[str, Any] = {"fps": reading.fps, "crop": reading.crop}
     if like and len(like) == 3:
         framing |= {"channels": like[0], "size": tuple(like[1:])}

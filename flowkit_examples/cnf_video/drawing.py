@@ -61,9 +61,8 @@ class _Draws(UsesRun):
 
     def check_size(self, total: int) -> None:
         moving = self.model.config.kind == "video"
-        if total > (
-            most := _MAX_STEPS_WRITTEN if self.as_data and not moving else _MAX_FRAMES_DRAWN
-        ):
+        most = _MAX_STEPS_WRITTEN if self.as_data and not moving else _MAX_FRAMES_DRAWN
+        if total > most:
             raise InputError(
                 f"expected at most {most:,} frames to draw, got {total:,}; "
                 "lower --count or --frames"
@@ -119,9 +118,8 @@ class Swap(_Draws):
             self.write_data(out, model.decode(static, dynamic)[0], columns)
             return
         viewer = Viewer(model, columns.data.clips.fps)
-        print(
-            f"Wrote {viewer.save(out, viewer.swap_grid(rows.batch, columns.batch, not self.bare))}"
-        )
+        grid = viewer.swap_grid(rows.batch, columns.batch, not self.bare)
+        print(f"Wrote {viewer.save(out, grid)}")
 
     def _donors(self, own: str | None, role: str) -> _Chosen:
         whole = own and not self.frames and len(self.read(own, None)[0].lengths) == 1

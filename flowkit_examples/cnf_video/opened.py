@@ -50,7 +50,8 @@ class UsesRun:
             layout=self.layout or (trained.layout if own else None),
             skip_damaged=self.skip_damaged or (own and trained.skip_damaged),
         )
-        dataset = open_dataset(name, reading, config.shape, () if own else config.step_shape)
+        known = {} if own else {"step_shape": config.step_shape, "columns": config.columns}
+        dataset = open_dataset(name, reading, config.shape, **known)
         dataset.check_fits(config.kind, config.shape, name)
         held_out = own or name in BUILT_IN
         return dataset, dataset.split()[1] if held_out else torch.arange(len(dataset.lengths))

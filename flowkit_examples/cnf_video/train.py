@@ -151,6 +151,10 @@ def _settle(run: Run[Train]) -> tuple[Dataset, ModelConfig, dict[str, Tensor] | 
 def _check_no_conflict(options: Train, lender: VideoModel) -> None:
     recipe = lender.config.recipe
     theirs = {"size": lender.size, "latents": recipe.latents, "autoencoder_steps": None}
+    if recipe.centre and not options.centre:
+        raise InputError(
+            "expected no --no-centre beside --autoencoder, whose run settles it; leave one out"
+        )
     for name, value in theirs.items():
         if getattr(options, name) not in (None, value):
             raise InputError(

@@ -34,6 +34,7 @@ def read_vectors(
     frames: int | None = None,
     layout: str | None = None,
     step_shape: tuple[int, ...] = (),
+    columns: tuple[str, ...] = (),
     skip_damaged: bool = False,
 ) -> Clips:
     """Read sequences of vectors, into float32 clips ``(T, D)``.
@@ -45,6 +46,7 @@ def read_vectors(
         layout: The axes of arrays, such as ``"NDT"``. Several D axes are flattened into one.
         step_shape: The axes of one time step, if they are known from other data. An array that
             has just these after its first is one sequence.
+        columns: The names that other data had. Tables with just these are put in that order.
         skip_damaged: Leave out damaged files, with a warning that names each.
     """
     check_clip_length(frames)
@@ -61,9 +63,11 @@ def read_vectors(
         )
     if not names:
         raise nothing_found(path, "arrays or tables", ARRAYS + TABLES)
-    reader = _Reader(root, names, layout, step_shape)
+    reader = _Reader(root, names, layout, step_shape, columns)
     return Clips(
-        cache.load(path, ["vectors", layout, step_shape], reader, skip_damaged), names, frames
+        cache.load(path, ["vectors", layout, step_shape, columns], reader, skip_damaged),
+        names,
+        frames,
     )
 
 
@@ -73,6 +77,7 @@ class _Reader:
     names: list[str]
     layout: str | None
     step_shape: tuple[int, ...]
+    columns: tuple[str, ...]
 
     def stamp(self, name: str) -> str:
         return stamp(self.root / name)
@@ -102,6 +107,8 @@ class _Reader:
     def plan(self, headers: dict[str, Header]) -> Plan:
         shape = Counter(header.shape for header in headers.values()).most_common(1)[0][0]
         columns = next((h.columns for h in headers.values() if h.shape == shape and h.columns), ())
+        if sorted(map(str.casefold, columns)) == sorted(map(str.casefold, self.columns)):
+            columns = self.columns
         step = next(h.step_shape for h in headers.values() if h.shape == shape) or shape
         return {"shape": [*shape], "dtype": "float32", "columns": [*columns], "step_shape": [*step]}
 

@@ -74,7 +74,7 @@ def plot_history(history: dict[str, list[dict[str, float]]]) -> Figure:
             axes.plot(steps, held_out, marker=".", label="validation")
             axes.axvline(best["step"], color="grey", linestyle=":", label="kept")
             settled = np.append(settled, held_out[np.isfinite(held_out)])
-            if index == 0:
+            if not any(other.get_legend() for other in figure.axes):
                 axes.legend(fontsize=8, frameon=False)
         if margin := 0.1 * np.ptp(settled):
             axes.set_ylim(settled.min() - margin, settled.max() + margin)

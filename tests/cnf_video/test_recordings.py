@@ -80,6 +80,22 @@ def test_a_table_comes_out_as_it_went_in(gestures, tmp_path):
     assert (header[0], np.shape(rows)) == ("Left (mm)", (5, 4))
 
 
+def test_columns_are_matched_by_name(gestures, tmp_path):
+    usual = write_table(tmp_path / "a.csv", gesture(3, 0, 12))
+    lines = [",".join(line.split(",")[::-1]) for line in usual.read_text().splitlines()]
+    (tmp_path / "b.csv").write_text("\n".join(lines))
+    for name in "ab":
+        command(
+            "encode",
+            gestures,
+            "--data",
+            tmp_path / f"{name}.csv",
+            "--out",
+            tmp_path / f"{name}.npz",
+        )
+    assert np.array_equal(*(np.load(tmp_path / f"{name}.npz")["dynamic"] for name in "ab"))
+
+
 def test_the_report_gives_each_stages_validation_loss(gestures):
     kept = json.loads((gestures / "metrics.json").read_text())["kept"]
     history = list(csv.DictReader((gestures / "history.csv").open()))

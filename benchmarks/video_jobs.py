@@ -1,0 +1,55 @@
+"""Which runs the video benchmark consists of."""
+
+import statistics
+from dataclasses import replace
+
+from benchmarks.video_runs import Job, Scores
+from benchmarks.video_sets import RECORDINGS
+
+DRAWN = {"s-dsprites": "sprites", "c-dsprites": "sprites", "lpc": "characters"}
+SEEDS = (0, 1, 2)
+BASELINES = {"dsvae": "DSVAE", "c-dsvae": "C-DSVAE", "spyl": "SPYL"}
+# What a baseline's published static and dynamic KL weights are multiplied by.
+WEIGHTS = ((1, 1), (0.2, 3), (0.2, 10))
+
+
+def preset(data: str) -> dict[str, str]:
+    return {"preset": "recordings" if data in RECORDINGS else DRAWN[data]}
+
+
+def ours(data: str) -> list[Job]:
+    return [Job(data, f"seed-{n}", preset(data) | {"seed": n}, whole=n == 0) for n in SEEDS]
+
+
+def grouped(data: str) -> list[Job]:
+    return [Job(data, f"groups-{n}", {"seed": n, "groups": "who"}) for n in SEEDS]
+
+
+def trials(data: str, model: str) -> list[Job]:
+    """A baseline's settings, each scored on the validation clips."""
+    flags = preset(data) | ({} if data in RECORDINGS else {"steps": 1200})
+    return [
+        Job(
+            data,
+            f"{model}-{static}-{dynamic}-validation",
+            flags | {"model": model, "static_kl": static, "dynamic_kl": dynamic},
+            tuning=True,
+        )
+        for static, dynamic in (WEIGHTS if data in RECORDINGS else WEIGHTS[:2])
+    ]
+
+
+def baseline(data: str, model: str) -> Job:
+    """The best of the trials on this very set, to be scored on the test clips."""
+    best = max(trials(data, model), key=lambda job: _merit(job.measure()))
+    return replace(best, name=best.name.removesuffix("-validation"), tuning=False)
+
+
+def _merit(scores: Scores) -> float:
+    """The product of the two sides' scores, so that neither can be given up."""
+    sides: dict[str, list[float]] = {"static": [], "dynamic": []}
+    for row in scores["factors"].values():
+        sides[row["side"]].append(row[f"follows_{row['side']}"])
+    if "tracks" in scores:
+        sides["dynamic"].append(1 - scores["tracks"]["motion"])
+    return statistics.mean(sides["static"]) * statistics.mean(sides["dynamic"])
