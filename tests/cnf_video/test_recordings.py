@@ -46,7 +46,7 @@ def people(tmp_path_factory):
 @pytest.fixture(scope="module", params=[[], ["--groups", "folders"]], ids=["alone", "grouped"])
 def gestures(request, people, tmp_path_factory):
     out = tmp_path_factory.mktemp("gestures")
-    flags = ["--steps", 200, "--hidden", 32, "--batch-size", 24, *request.param]
+    flags = ["--steps", 300, "--hidden", 32, "--batch-size", 24, *request.param]
     command("train", "--data", people, "--out", out, *flags)
     return out
 
