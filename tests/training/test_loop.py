@@ -129,7 +129,7 @@ def edit_bytes(name, change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_config(format_version=2), "format 2.*upgrade flowkit"),
+        (edit_config(format_version=3), "format 3.*upgrade flowkit"),
         (edit_config(format_version="one"), "config.json is damaged"),
         (edit_config(application="other"), "expected a toy run"),
         (edit_config(model={"depth": 3}), "config.json is damaged"),
