@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint docs pictures bench install-check
 
 demo: .venv/.installed  ## Train the video model on procedural sprites, and write its report.
-	$(BIN)/python examples/train_cnf_video.py --preset sprites
+	$(BIN)/python examples/train_cnf_video.py --preset sprites --steps 1100 --autoencoder-steps 1200
 
 test: lint  ## Run the linters and the tests.
 	$(BIN)/pytest -q -n 2 --dist worksteal

@@ -20,7 +20,8 @@ SEEDS = (0,)
 def scores_of(seed: int) -> dict[str, float]:
     out = Path("runs", f"video-demo-{seed}")
     if not (out / "report.html").exists():
-        flags = ["--preset", "sprites", "--seed", str(seed), "--out", str(out)]
+        flags = ["--preset", "sprites", "--steps", "1100", "--autoencoder-steps", "1200"]
+        flags += ["--seed", str(seed), "--out", str(out)]
         launch.video(["train", *flags, *["--resume"] * out.exists()])
     if seed == SEEDS[0]:
         enlarge(out / "swaps.gif", IMAGES / "swaps.gif")
