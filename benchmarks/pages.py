@@ -1,14 +1,49 @@
-"""Putting a benchmark's tables in the manual, so that each figure stands in one place."""
+"""From a benchmark to its result file, and from there to the one table of the manual that shows it.
 
+A benchmark measures, calls `store`, and ends with ``publish_all(tables())``. Its ``tables()`` reads
+result files alone and imports no peer, so that a test can compare every page with its results.
+"""
+
+import json
 import re
-from collections.abc import Iterable, Sequence
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from flowkit_examples import files
 
-RESULTS = Path(__file__).parent / "results"
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+DOCS = ROOT / "docs"
 IMAGES = DOCS / "images"
+
+Tables = Mapping[tuple[str, str], str]
+"""Markdown, by the page's file name and the name in the ``<!-- name -->`` above the table."""
+
+
+def _git(*arguments: str) -> str:
+    return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout
+
+
+# Read on import, since the checkout may move on while a long benchmark runs.
+_EDITED = _git("status", "--porcelain", "flowkit", "flowkit_examples")
+_COMMIT = _git("rev-parse", "--short", "HEAD").strip() + " with edits" * bool(_EDITED)
+
+
+def store(name: str, settings: Mapping[str, Any], figures: Any) -> None:
+    """Write ``results/NAME.json``: the figures, with the commit and settings that gave them."""
+    result = {"commit": _COMMIT, "settings": settings, "figures": figures}
+    files.write_json(RESULTS / f"{name}.json", result)
+
+
+def is_stored(name: str) -> bool:
+    return (RESULTS / f"{name}.json").is_file()
+
+
+def stored(name: str) -> Any:
+    """The figures that `store` wrote."""
+    return json.loads((RESULTS / f"{name}.json").read_bytes())["figures"]
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -17,12 +52,20 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return re.sub(r" -(?=\d)", " −", table)
 
 
-def publish(page: str, name: str, table: str) -> None:
-    """Print a table, and put it on a page in place of the one under ``<!-- name -->``."""
-    print(f"\n{name}\n{table}", flush=True)
+def with_table(page: str, name: str, table: str) -> str:
+    """A page's text, with ``table`` in place of the one under ``<!-- name -->``."""
     marker = f"<!-- {name} -->\n\n"
-    before, found, after = (DOCS / page).read_text().partition(marker)
+    before, found, after = (DOCS / page).read_text(encoding="utf-8").partition(marker)
     if not found:
         raise SystemExit(f"expected {marker.strip()} and an empty line in docs/{page}")
-    after = re.sub(r"\A(\|.*\n)*", "", after)
-    files.write_bytes(DOCS / page, (before + marker + table + after).encode())
+    return before + marker + table + re.sub(r"\A(\|.*\n)*", "", after)
+
+
+def publish(page: str, name: str, table: str) -> None:
+    print(f"\n{name}\n{table}", flush=True)
+    files.write_bytes(DOCS / page, with_table(page, name, table).encode())
+
+
+def publish_all(tables: Tables) -> None:
+    for (page, name), table in tables.items():
+        publish(page, name, table)
