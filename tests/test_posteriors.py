@@ -8,7 +8,12 @@ from torch.testing import assert_close
 
 from flowkit.flows import FlowPrior
 from flowkit.losses import kl
-from flowkit.posteriors import AggregatedEncoder, AggregatedPosterior, product_of_gaussians
+from flowkit.posteriors import (
+    AggregatedEncoder,
+    AggregatedPosterior,
+    product_of_gaussians,
+    sample_gaussian,
+)
 from tests.randomness import randomize, seeded
 
 
@@ -83,3 +88,12 @@ def test_bad_shapes():
         AggregatedEncoder(torch.nn.Linear(1, 3))(frames(1))
     with pytest.raises(ValueError, match=r"\(B, T, F\)"):
         product_of_gaussians(torch.ones(2, 3), torch.ones(2, 3))
+
+
+def test_a_gaussian_draw_is_torchs_own_with_a_generator():
+    loc, scale = torch.randn(3, requires_grad=True), torch.rand(4, 1, requires_grad=True)
+    ours = sample_gaussian(loc, scale, generator=seeded(5))
+    torch.manual_seed(5)
+    theirs = torch.distributions.Normal(loc, scale).rsample()
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(z.square().sum(), (loc, scale)) for z in (ours, theirs)))

@@ -5,6 +5,7 @@ Sequences are ``(B, T, D)``, right-padded, with ``lengths`` of shape ``(B,)``. A
 noise.
 """
 
+from flowkit._padding import fill_padding, frame_mask
 from flowkit.flows._affine import ConditionalAffine, RecurrentAutoregressive, RecurrentCoupling
 from flowkit.flows._base import SequenceTransform
 from flowkit.flows._compose import Chain, Framewise
@@ -24,4 +25,6 @@ __all__ = [
     "RecurrentCoupling",
     "SequenceFlow",
     "SequenceTransform",
+    "fill_padding",
+    "frame_mask",
 ]

@@ -6,7 +6,7 @@ import torch
 from nflows.transforms import Transform
 from torch import Tensor
 
-from flowkit._padding import at_least_float32, fill_padding, frame_mask
+from flowkit._padding import at_least_float32, fill_padding, optional_mask
 from flowkit.flows._checks import check_context, check_dtype, check_sequences, check_state
 
 State = tuple[Any, ...]
@@ -147,7 +147,7 @@ def prepare(
         x = at_least_float32(x)
     check_dtype(x, transform)
     check_state(state, len(x))
-    mask = frame_mask(x, lengths)
+    mask = optional_mask(x, lengths)
     if context is not None:
         check_context(context, x, None)
         context = context.to(x.dtype)

@@ -1,5 +1,6 @@
 """Errors that say what was expected, what came and what to do."""
 
+import math
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -43,6 +44,18 @@ def check_context(context: Tensor | None, x: Tensor, features: int | None) -> No
             f"expected context of shape ({batch}, {width}) or ({batch}, {frames}, {width}), "
             f"got {got}"
         )
+
+
+def check_temperature(temperature: float | Tensor, shape: tuple[int, ...]) -> None:
+    if isinstance(temperature, Tensor):
+        pairs = zip(temperature.shape[::-1], shape[::-1], strict=False)
+        if temperature.ndim > len(shape) or any(got not in (1, size) for got, size in pairs):
+            raise ValueError(
+                f"expected a temperature that broadcasts to {shape}, "
+                f"got {tuple(temperature.shape)}; one for each frame is (frames, 1)"
+            )
+    elif not 0 <= temperature < math.inf:
+        raise ValueError(f"expected a finite temperature of 0 or more, got {temperature}")
 
 
 def check_state(state: Any, batch: int) -> None:

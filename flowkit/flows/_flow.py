@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from flowkit._padding import at_least_float32, fill_padding
+from flowkit._random import standard_normal
 from flowkit.flows._affine import RecurrentAutoregressive, RecurrentCoupling
 from flowkit.flows._base import Call, SequenceTransform, State, prepare, step
-from flowkit.flows._checks import check_sequences, check_sizes, state_tensors
+from flowkit.flows._checks import check_sequences, check_sizes, check_temperature, state_tensors
 from flowkit.flows._compose import Chain, check_sequence_transform
 from flowkit.flows._linear import ActNorm, InvertibleLinear, initializing
 
@@ -99,6 +100,7 @@ class SequenceFlow(nn.Module):
         batch_size: int | None = None,
         num_samples: int | None = None,
         generator: torch.Generator | None = None,
+        temperature: float | Tensor = 1.0,
     ) -> Tensor:
         """Draw ``(B, frames, D)``, or ``(num_samples, B, frames, D)``. Gradients pass through.
 
@@ -109,13 +111,16 @@ class SequenceFlow(nn.Module):
             batch_size: B. It must agree with ``context`` and ``state``, and is 1 without them.
             num_samples: How many sequences to draw for each row.
             generator: The source of the noise.
+            temperature: The noise's standard deviation: below 1 gives tamer draws, and 0 one
+                central path. A tensor must broadcast to ``(B, frames, D)``.
         """
         batch = _batch_size(context, state, batch_size)
         copies = 1 if num_samples is None else num_samples
         check_sizes(0, frames=frames, batch_size=batch, num_samples=copies)
         like = next(self.parameters(), self._origin)
-        shape = (copies * batch, frames, self.features)
-        noise = torch.randn(shape, dtype=like.dtype, device=like.device, generator=generator)
+        shape = (batch, frames, self.features)
+        check_temperature(temperature, shape)
+        noise = standard_normal((copies, *shape), like, generator).mul_(temperature).flatten(0, 1)
         context, state = _repeat((context, state), copies)
         x = self._exactly(*self._prepare(noise, context, None, state, inverse=True), state)
         return x if num_samples is None else x.unflatten(0, (copies, batch))

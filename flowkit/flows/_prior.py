@@ -56,6 +56,8 @@ class FlowPrior(nn.Module):
         """Call :meth:`log_prob`, for wrappers such as DDP and ``torch.compile``."""
         return self.log_prob(f)
 
-    def sample(self, n: int, *, generator: torch.Generator | None = None) -> Tensor:
-        """Draw ``(n, F)``."""
-        return self.flow.sample(1, batch_size=n, generator=generator)[:, 0]
+    def sample(
+        self, n: int, *, generator: torch.Generator | None = None, temperature: float = 1.0
+    ) -> Tensor:
+        """Draw ``(n, F)``, from noise whose standard deviation is ``temperature``."""
+        return self.flow.sample(1, batch_size=n, generator=generator, temperature=temperature)[:, 0]

@@ -14,7 +14,7 @@ from torch.distributions import (
     Normal,
 )
 
-from flowkit._padding import at_least_float32, fill_padding, frame_mask
+from flowkit._padding import at_least_float32, fill_padding, optional_mask
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -38,7 +38,7 @@ def bernoulli_log_likelihood(logits: Tensor, x: Tensor, *, lengths: Tensor | Non
         tensor([-100.])
     """
     _check_same_shape(logits=logits, x=x)
-    mask = frame_mask(x, lengths)
+    mask = optional_mask(x, lengths)
     logits = at_least_float32(fill_padding(logits, mask))
     x = fill_padding(x, mask).to(logits.dtype)
     return -_total(F.binary_cross_entropy_with_logits(logits, x, reduction="none"), mask)
@@ -62,7 +62,7 @@ def gaussian_log_likelihood(
         tensor([-50.1090])
     """
     _check_same_shape(mean=mean, x=x)
-    mask = frame_mask(x, lengths)
+    mask = optional_mask(x, lengths)
     residual = at_least_float32(fill_padding(x, mask)) - fill_padding(mean, mask)
     if isinstance(scale, Tensor):
         scale = fill_padding(at_least_float32(scale).expand_as(x), mask, 1.0)
@@ -140,7 +140,7 @@ def agreement_penalty(
             f"expected loc (B, T, F) and target (B, F), got {tuple(loc.shape)} and "
             f"{tuple(target.shape)}; the target has no time axis"
         )
-    mask = frame_mask(loc, lengths)
+    mask = optional_mask(loc, lengths)
     offset = at_least_float32(fill_padding(loc, mask)) - target[:, None]
     return 0.5 * _total((offset / fill_padding(scale, mask, 1.0)).square(), mask)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from flowkit._padding import at_least_float32, fill_padding, frame_mask
+from flowkit._padding import at_least_float32, fill_padding, optional_mask
 from flowkit.posteriors._product import diagonal_gaussian, product_of_gaussians
 
 
@@ -26,7 +26,7 @@ class AggregatedPosterior:
 
     def __init__(self, loc: Tensor, scale: Tensor, *, lengths: Tensor | None = None) -> None:
         self.aggregate = product_of_gaussians(loc, scale, lengths=lengths)
-        self._mask = frame_mask(loc, lengths)
+        self._mask = optional_mask(loc, lengths)
         self.frames = diagonal_gaussian(
             fill_padding(loc, self._mask), fill_padding(scale, self._mask, 1.0)
         )
@@ -70,7 +70,7 @@ class AggregatedEncoder(nn.Module):
             raise ValueError(
                 f"expected sequences of shape (B, T, D), got {tuple(x.shape)}; add the missing axis"
             )
-        mask = frame_mask(x, lengths)
+        mask = optional_mask(x, lengths)
         outputs = at_least_float32(self.net(x.flatten(0, 1) if mask is None else x[mask]))
         if outputs.ndim != 2 or outputs.shape[1] % 2:
             raise ValueError(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Independent, Normal
 
-from flowkit._padding import at_least_float32, fill_padding, frame_mask
+from flowkit._padding import at_least_float32, fill_padding, optional_mask
 
 
 def diagonal_gaussian(loc: Tensor, scale: Tensor) -> Independent:
@@ -40,7 +40,7 @@ def product_of_gaussians(
             f"expected loc and scale of one shape (B, T, F), got {tuple(loc.shape)} and "
             f"{tuple(scale.shape)}"
         )
-    mask = frame_mask(loc, lengths)
+    mask = optional_mask(loc, lengths)
     loc, scale = at_least_float32(loc), at_least_float32(scale)
     if loc.shape[1] == 0:
         return diagonal_gaussian(loc.sum(1), scale.prod(1))

@@ -43,7 +43,7 @@ REGISTRY = {
 
 
 def test_every_public_transform_is_in_the_registry():
-    public = [getattr(flows, name) for name in flows.__all__]
+    public = [getattr(flows, name) for name in flows.__all__ if name[0].isupper()]
     transforms = {kind for kind in public if issubclass(kind, flows.SequenceTransform)}
     assert transforms - {flows.SequenceTransform} == {type(f(2, 1)) for f in REGISTRY.values()}
 

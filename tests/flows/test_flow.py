@@ -110,6 +110,14 @@ def test_a_forecast_continues_each_row_from_its_last_real_frame():
             assert_close(flow.encode(whole, context[None, row])[0, length:], noise[draw, row])
 
 
+@pytest.mark.parametrize("temperature", [0.0, 0.6, torch.tensor([[1.0], [1.0], [0.5], [0.0]])])
+def test_a_temperature_scales_the_noise(temperature):
+    flow, context = random_flow(), randn(2, 2)
+    x = flow.sample(4, context, generator=seeded(), temperature=temperature)
+    noise = torch.randn(2, 4, 3, dtype=torch.float64, generator=seeded())
+    assert_close(flow.encode(x, context), temperature * noise)
+
+
 def test_sample_shapes():
     flow = LSTMFlow(3)
     assert flow.sample(4).shape == (1, 4, 3)
@@ -222,6 +230,8 @@ X = torch.zeros(8, 20, 4)
         (lambda f: f.log_prob(X, X, lengths=torch.ones(8)), "integer lengths"),
         (lambda f: f.log_prob(X, X, lengths=torch.tensor([1])), r"shape \(8,\)"),
         (lambda f: f.sample(3, X[:, 0], batch_size=2), "one batch size"),
+        (lambda f: f.sample(3, X[:, 0], temperature=-1), "temperature of 0 or more"),
+        (lambda f: f.sample(3, X[:, 0], temperature=torch.ones(3)), r"\(frames, 1\)"),
         (lambda f: f.sample(-1, X[:, 0]), "frames to be an integer"),
         (lambda f: f.frame_log_prob(X[:2], X[:2], state=f.frame_log_prob(X, X)[1]), "of 2 rows"),
         (
