@@ -22,7 +22,7 @@ import tyro
 from PIL import Image
 
 from flowkit_examples.data import read_clips, read_images
-from flowkit_examples.data.audio import read_spectrograms
+from flowkit_examples.data.read.audio import read_spectrograms
 from flowkit_examples.files import write_json
 
 SCENE = np.array(Image.effect_mandelbrot((320, 240), (-2, -1, 1, 1), 60).convert("RGB"))

@@ -12,7 +12,7 @@ from PIL import Image, ImageSequence
 
 from benchmarks.pages import IMAGES, RESULTS
 from flowkit_examples import cnf_video, files, launch
-from flowkit_examples.data.moving_sprites import MovingSprites
+from flowkit_examples.data.sets.moving_sprites import MovingSprites
 
 SEEDS = (0,)
 

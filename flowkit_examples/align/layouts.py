@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from flowkit_examples.align.series import Series
-from flowkit_examples.data.labels import classes_of
-from flowkit_examples.data.numerals import is_number
-from flowkit_examples.data.tables import Table
+from flowkit_examples.data.read.labels import classes_of
+from flowkit_examples.data.read.numerals import is_number
+from flowkit_examples.data.read.tables import Table
 from flowkit_examples.errors import InputError
 
 Layout = Literal["rows", "columns"]

@@ -6,12 +6,12 @@ from pathlib import Path
 from flowkit_examples.align.beats import make_beats
 from flowkit_examples.align.layouts import NO_LABELS, UCR_NAME, Layout, series_in
 from flowkit_examples.align.series import Series, check_size
-from flowkit_examples.data.array import stored_arrays
-from flowkit_examples.data.damage import DECODING_ERRORS, reason
-from flowkit_examples.data.labels import read_classes
 from flowkit_examples.data.listing import ARRAYS, existing, suffix
-from flowkit_examples.data.tables import read_table
-from flowkit_examples.data.vectors import read_vectors
+from flowkit_examples.data.read.array import stored_arrays
+from flowkit_examples.data.read.damage import DECODING_ERRORS, reason
+from flowkit_examples.data.read.labels import read_classes
+from flowkit_examples.data.read.tables import read_table
+from flowkit_examples.data.read.vectors import read_vectors
 from flowkit_examples.errors import InputError
 
 BUILT_IN = ("beats",)

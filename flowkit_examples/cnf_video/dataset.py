@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from flowkit_examples.data import read_clips
-from flowkit_examples.data.audio import read_spectrograms
-from flowkit_examples.data.kinds import Kind, kind_of
-from flowkit_examples.data.labels import read_classes, read_labels
-from flowkit_examples.data.lpc import LpcSprites, holds_sheets
-from flowkit_examples.data.moving_sprites import MovingSprites
-from flowkit_examples.data.mpi3d import ArmClips, find_mpi3d
+from flowkit_examples.data.read.audio import read_spectrograms
+from flowkit_examples.data.read.kinds import Kind, kind_of
+from flowkit_examples.data.read.labels import read_classes, read_labels
+from flowkit_examples.data.read.vectors import read_vectors
 from flowkit_examples.data.sequences import Clips
+from flowkit_examples.data.sets.lpc import LpcSprites, holds_sheets
+from flowkit_examples.data.sets.moving_sprites import MovingSprites
+from flowkit_examples.data.sets.mpi3d import ArmClips, find_mpi3d
 from flowkit_examples.data.split import split
-from flowkit_examples.data.vectors import read_vectors
 from flowkit_examples.errors import InputError
 
 BUILT_IN = ("s-dsprites", "c-dsprites")

@@ -8,12 +8,12 @@ import scipy.io.wavfile
 from torch import Tensor
 
 from flowkit_examples import files
-from flowkit_examples.data.audio import BANDS, RATE
-from flowkit_examples.data.kinds import Kind
 from flowkit_examples.data.listing import TABLES, suffix
-from flowkit_examples.data.mel import LogMel
+from flowkit_examples.data.read.audio import BANDS, RATE
+from flowkit_examples.data.read.kinds import Kind
+from flowkit_examples.data.read.mel import LogMel
+from flowkit_examples.data.read.tables import read_table
 from flowkit_examples.data.sequences import Clips
-from flowkit_examples.data.tables import read_table
 
 SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "video": (".npy",),

@@ -20,7 +20,7 @@ from flowkit_examples.cnf_video.changes import changed, displaced, softened, zoo
 from flowkit_examples.cnf_video.codecs import Standardizer, dense
 from flowkit_examples.cnf_video.dataset import Dataset
 from flowkit_examples.cnf_video.padding import real_frames, time_mean
-from flowkit_examples.data.moving_sprites import MovingSprites, centres
+from flowkit_examples.data.sets.moving_sprites import MovingSprites, centres
 from flowkit_examples.training import processes
 from flowkit_examples.training.loop import Loss, Stage, fit
 from flowkit_examples.training.options import TrainOptions

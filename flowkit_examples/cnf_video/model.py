@@ -20,7 +20,7 @@ from flowkit_examples.cnf_video.format1 import CentringAutoencoder
 from flowkit_examples.cnf_video.padding import real_frames
 from flowkit_examples.cnf_video.priors import MotionPrior, WhitePrior
 from flowkit_examples.cnf_video.recipe import Recipe
-from flowkit_examples.data.kinds import Kind
+from flowkit_examples.data.read.kinds import Kind
 from flowkit_examples.errors import InputError
 from flowkit_examples.training.folder import RunFolder
 from flowkit_examples.training.options import from_stored

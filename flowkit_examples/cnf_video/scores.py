@@ -14,7 +14,7 @@ from flowkit_examples.cnf_video.model import VideoModel
 from flowkit_examples.cnf_video.padding import real_frames
 from flowkit_examples.cnf_video.tracks import track_scores
 from flowkit_examples.cnf_video.trivial import SUMMARIES, trivial_swaps
-from flowkit_examples.data.moving_sprites import MovingSprites, centres
+from flowkit_examples.data.sets.moving_sprites import MovingSprites, centres
 from flowkit_examples.training.validation import PREFIX, best_row
 
 MAX_CLIPS = 1000

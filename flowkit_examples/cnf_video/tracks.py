@@ -6,8 +6,8 @@ from torch import Tensor
 
 from flowkit.metrics import probe_accuracy
 from flowkit_examples.cnf_video.trivial import SUMMARIES
-from flowkit_examples.data import sprites
-from flowkit_examples.data.moving_sprites import MovingSprites
+from flowkit_examples.data.sets import sprites
+from flowkit_examples.data.sets.moving_sprites import MovingSprites
 
 
 def track_scores(

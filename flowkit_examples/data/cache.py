@@ -23,8 +23,8 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, reason
 from flowkit_examples.data.limits import check_frames
+from flowkit_examples.data.read.damage import DECODING_ERRORS, Damaged, reason
 from flowkit_examples.errors import InputError
 from flowkit_examples.files import PARTIAL, atomic
 

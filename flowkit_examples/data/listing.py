@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from flowkit_examples.data import tables
+from flowkit_examples.data.read import tables
 from flowkit_examples.errors import InputError
 
 VIDEOS = (

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowkit_examples.data.bodies import make_bodies
-from flowkit_examples.data.dsprites import DSprites
-from flowkit_examples.data.mnist import perturb, read_mnist
+from flowkit_examples.data.sets.bodies import make_bodies
+from flowkit_examples.data.sets.dsprites import DSprites
+from flowkit_examples.data.sets.mnist import perturb, read_mnist
 from flowkit_examples.errors import InputError
 
 VALUES_AT_ONCE = 2**19

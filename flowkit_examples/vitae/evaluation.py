@@ -11,7 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from torch import Tensor
 
 from flowkit.metrics import dci
-from flowkit_examples.data.mnist import perturb
+from flowkit_examples.data.sets.mnist import perturb
 from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.baselines import VAE
 from flowkit_examples.vitae.datasets import ImageSet

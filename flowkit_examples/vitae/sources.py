@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from flowkit_examples.data import read_images
-from flowkit_examples.data.dsprites import holds_dsprites
-from flowkit_examples.data.labels import read_labels
 from flowkit_examples.data.listing import existing
-from flowkit_examples.data.mnist import holds_mnist
+from flowkit_examples.data.read.labels import read_labels
+from flowkit_examples.data.sets.dsprites import holds_dsprites
+from flowkit_examples.data.sets.mnist import holds_mnist
 from flowkit_examples.data.split import split
 from flowkit_examples.errors import InputError
 from flowkit_examples.vitae import datasets

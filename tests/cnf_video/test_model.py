@@ -16,7 +16,7 @@ from flowkit_examples.cnf_video.perspective import Perspective
 from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.cnf_video.rhythm import rhythm
 from flowkit_examples.data import read_clips
-from flowkit_examples.data.moving_sprites import MovingSprites, centres
+from flowkit_examples.data.sets.moving_sprites import MovingSprites, centres
 from tests.randomness import randomize, seeded
 
 

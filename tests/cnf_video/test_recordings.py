@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from flowkit_examples import cnf_video
 from flowkit_examples.data import read_clips
-from flowkit_examples.data.audio import read_spectrograms
-from flowkit_examples.data.mel import LogMel
+from flowkit_examples.data.read.audio import read_spectrograms
+from flowkit_examples.data.read.mel import LogMel
 from tests.cnf_video.clips import TINY, command, moving_bar, write_video
 
 BRIEF = [*TINY, "--steps", 4, "--autoencoder-steps", 4, "--batch-size", 4]

@@ -10,8 +10,8 @@ from flowkit_examples.cnf_video.judge import judge_for
 from flowkit_examples.cnf_video.score_tables import format_scores
 from flowkit_examples.cnf_video.scores import swap_scores
 from flowkit_examples.cnf_video.trivial import trivial_swaps
-from flowkit_examples.data import sprites
-from flowkit_examples.data.moving_sprites import COLOURS, MovingSprites, centres
+from flowkit_examples.data.sets import sprites
+from flowkit_examples.data.sets.moving_sprites import COLOURS, MovingSprites, centres
 
 COUNT, FRAMES, SIZE = 300, 3, 32
 

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from flowkit_examples.cnf_video.dataset import Reading, open_dataset
-from flowkit_examples.data.lpc import PARTS
+from flowkit_examples.data.sets.lpc import PARTS
 from flowkit_examples.errors import InputError
 
 

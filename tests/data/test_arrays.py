@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from flowkit_examples.data import read_clips, read_images
-from flowkit_examples.data.kinds import kind_of
-from flowkit_examples.data.vectors import read_vectors
+from flowkit_examples.data.read.kinds import kind_of
+from flowkit_examples.data.read.vectors import read_vectors
 from flowkit_examples.errors import InputError
 from tests.data.recordings import distance, noise
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from scipy.signal import resample_poly, stft
 
-from flowkit_examples.data.audio import read_audio, read_spectrograms
-from flowkit_examples.data.kinds import kind_of
+from flowkit_examples.data.read.audio import read_audio, read_spectrograms
+from flowkit_examples.data.read.kinds import kind_of
 from flowkit_examples.errors import InputError
 from tests.data.recordings import distance, write_sound
 

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from flowkit_examples.data import pictures, read_clips
+from flowkit_examples.data import read_clips
+from flowkit_examples.data.read import pictures
 from flowkit_examples.errors import InputError
 from tests.data.recordings import distance, noise
 

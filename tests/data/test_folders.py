@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from flowkit_examples.data import read_clips, read_images
-from flowkit_examples.data.kinds import kind_of
 from flowkit_examples.data.listing import natural_key
+from flowkit_examples.data.read.kinds import kind_of
 from flowkit_examples.errors import InputError
 from tests.data.recordings import counting, numbers, write_video
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from flowkit_examples.data.labels import read_labels
+from flowkit_examples.data.read.labels import read_labels
 from flowkit_examples.errors import InputError
 from flowkit_examples.files import write_csv
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flowkit_examples.data import delimited
-from flowkit_examples.data.tables import read_table
+from flowkit_examples.data.read import delimited
+from flowkit_examples.data.read.tables import read_table
 from flowkit_examples.errors import InputError
 
 CLEAN = "é,y\n0.5,-1\n1234.5,2\n"

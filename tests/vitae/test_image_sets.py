@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from flowkit_examples.data.bodies import make_bodies, render_bodies
-from flowkit_examples.data.dsprites import DSprites, holds_dsprites
-from flowkit_examples.data.mnist import perturb, read_idx, read_mnist
+from flowkit_examples.data.sets.bodies import make_bodies, render_bodies
+from flowkit_examples.data.sets.dsprites import DSprites, holds_dsprites
+from flowkit_examples.data.sets.mnist import perturb, read_idx, read_mnist
 from flowkit_examples.errors import InputError
 from flowkit_examples.vitae.sources import Reading, open_images
 
@@ -140,7 +140,7 @@ def archive(tmp_path):
 
 
 def test_a_users_sprites_are_read_in_chunks_without_their_metadata(archive, monkeypatch):
-    monkeypatch.setattr("flowkit_examples.data.dsprites.CHUNK", 7)
+    monkeypatch.setattr("flowkit_examples.data.sets.dsprites.CHUNK", 7)
     path, arrays = archive
     data = open_images(str(path), Reading())
     assert data.kind == "dsprites"

@@ -231,7 +231,7 @@ def test_reading_flags_reach_the_reader_and_later_commands(tmp_path, capsys, no_
 
 
 def test_a_runs_own_images_are_not_decoded_again(run, tmp_path, monkeypatch):
-    monkeypatch.delattr("flowkit_examples.data.pictures.decode_image")
+    monkeypatch.delattr("flowkit_examples.data.read.pictures.decode_image")
     command("encode", run, "--out", tmp_path / "codes.npz")
     assert len(np.load(tmp_path / "codes.npz")["names"]) == 80
 

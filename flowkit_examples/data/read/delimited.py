@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from flowkit_examples.data.numerals import is_number
+from flowkit_examples.data.read.numerals import is_number
 from flowkit_examples.errors import InputError
 
 MAX_BYTES = 256 * 2**20

@@ -12,10 +12,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
 
 from flowkit_examples.data.cache import Header, Writer
-from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, check_complete
-from flowkit_examples.data.framing import Framing, to_bytes
 from flowkit_examples.data.limits import check_frames, check_pixels
-from flowkit_examples.data.timing import play
+from flowkit_examples.data.read.damage import DECODING_ERRORS, Damaged, check_complete
+from flowkit_examples.data.read.framing import Framing, to_bytes
+from flowkit_examples.data.read.timing import play
 
 # Pillow goes by content, and would hand a PostScript file named x.png to Ghostscript.
 _FORMATS = ("PNG", "JPEG", "TIFF", "PPM", "BMP", "WEBP", "GIF")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from flowkit_examples.data.array import StoredArray
+from flowkit_examples.data.read.array import StoredArray
 from flowkit_examples.errors import InputError
 
 _CLIPS = ("THW", "THWC", "TCHW", "NTHW", "NTHWC", "NTCHW", "NCTHW")

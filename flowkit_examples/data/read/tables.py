@@ -9,8 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from flowkit_examples.data.delimited import MAX_CELLS, Row, check_limit, read_rows
-from flowkit_examples.data.numerals import decimal_mark, is_missing, is_number, is_text, readings
+from flowkit_examples.data.read.delimited import MAX_CELLS, Row, check_limit, read_rows
+from flowkit_examples.data.read.numerals import (
+    decimal_mark,
+    is_missing,
+    is_number,
+    is_text,
+    readings,
+)
 from flowkit_examples.errors import InputError
 
 __all__ = ["SUFFIXES", "Table", "read_table"]

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from flowkit_examples.data.numerals import is_missing, is_number, is_text
-from flowkit_examples.data.tables import Table, read_table
+from flowkit_examples.data.read.numerals import is_missing, is_number, is_text
+from flowkit_examples.data.read.tables import Table, read_table
 from flowkit_examples.errors import InputError
 
 __all__ = ["classes_of", "read_classes", "read_labels"]

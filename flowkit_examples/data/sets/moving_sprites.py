@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from flowkit_examples.data import sprites
+from flowkit_examples.data.sets import sprites
 
 COLOURS = torch.tensor([[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1]])
 

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from flowkit_examples.data import cache
 from flowkit_examples.data.cache import Header, Plan, Writer
-from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, reason
 from flowkit_examples.data.limits import check_frames
 from flowkit_examples.data.listing import (
     SOUNDS,
@@ -29,8 +28,9 @@ from flowkit_examples.data.listing import (
     stamp,
     suffix,
 )
-from flowkit_examples.data.media import open_media
-from flowkit_examples.data.mel import HOP_SECONDS, LogMel
+from flowkit_examples.data.read.damage import DECODING_ERRORS, Damaged, reason
+from flowkit_examples.data.read.media import open_media
+from flowkit_examples.data.read.mel import HOP_SECONDS, LogMel
 from flowkit_examples.data.sequences import Clips, check_clip_length
 from flowkit_examples.errors import InputError
 

@@ -11,11 +11,6 @@ from pathlib import Path
 
 from flowkit_examples.data import cache
 from flowkit_examples.data.cache import Header, Plan, Writer
-from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, reason
-from flowkit_examples.data.framing import CROPS, Framing, frame_size
-from flowkit_examples.data.image import decode_animation, decode_image, has_colour, probe_image
-from flowkit_examples.data.kinds import holds_pictures
-from flowkit_examples.data.layout import given_layout
 from flowkit_examples.data.limits import MAX_FPS, MAX_SIDE, check_frames
 from flowkit_examples.data.listing import (
     ARRAYS,
@@ -29,9 +24,14 @@ from flowkit_examples.data.listing import (
     stamp,
     suffix,
 )
-from flowkit_examples.data.picture_arrays import decode_array, probe_array, white_level
+from flowkit_examples.data.read.damage import DECODING_ERRORS, Damaged, reason
+from flowkit_examples.data.read.framing import CROPS, Framing, frame_size
+from flowkit_examples.data.read.image import decode_animation, decode_image, has_colour, probe_image
+from flowkit_examples.data.read.kinds import holds_pictures
+from flowkit_examples.data.read.layout import given_layout
+from flowkit_examples.data.read.picture_arrays import decode_array, probe_array, white_level
+from flowkit_examples.data.read.video import decode_video, probe_video
 from flowkit_examples.data.sequences import Clips, Images, check_clip_length
-from flowkit_examples.data.video import decode_video, probe_video
 from flowkit_examples.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from typing import IO
 import numpy as np
 
 from flowkit_examples.data.cache import cache_folder, writing
-from flowkit_examples.data.damage import Damaged
 from flowkit_examples.data.listing import natural_key
+from flowkit_examples.data.read.damage import Damaged
 
 _CHUNK = 2**20
 

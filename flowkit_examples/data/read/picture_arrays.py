@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from flowkit_examples.data.array import StoredArray, stored_arrays
 from flowkit_examples.data.cache import Header, Writer, blocks
-from flowkit_examples.data.damage import Damaged
-from flowkit_examples.data.framing import Framing, to_bytes
-from flowkit_examples.data.layout import arranged, order_in_time, picture_layout
 from flowkit_examples.data.limits import check_frames, check_pixels
+from flowkit_examples.data.read.array import StoredArray, stored_arrays
+from flowkit_examples.data.read.damage import Damaged
+from flowkit_examples.data.read.framing import Framing, to_bytes
+from flowkit_examples.data.read.layout import arranged, order_in_time, picture_layout
 from flowkit_examples.errors import InputError
 
 # Resampling leaves floats a little outside their range.

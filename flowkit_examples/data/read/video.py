@@ -13,12 +13,12 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
 from flowkit_examples.data.cache import Header, Writer
-from flowkit_examples.data.damage import Damaged
-from flowkit_examples.data.framing import Framing
-from flowkit_examples.data.hdr import HLG, PQ, tone_map
 from flowkit_examples.data.limits import check_frames, check_pixels
-from flowkit_examples.data.media import open_media
-from flowkit_examples.data.timing import play
+from flowkit_examples.data.read.damage import Damaged
+from flowkit_examples.data.read.framing import Framing
+from flowkit_examples.data.read.hdr import HLG, PQ, tone_map
+from flowkit_examples.data.read.media import open_media
+from flowkit_examples.data.read.timing import play
 
 # Without the last two, FFmpeg's conversion to RGB is darker by a level or two.
 _SCALING = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT

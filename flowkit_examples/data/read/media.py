@@ -7,7 +7,7 @@ from typing import IO, Any
 import av
 from av.container import InputContainer
 
-from flowkit_examples.data.damage import Damaged, check_complete
+from flowkit_examples.data.read.damage import Damaged, check_complete
 
 # FFmpeg goes by content, so a playlist named x.mp4 would lead it to other files or to the network.
 _OPTIONS = {

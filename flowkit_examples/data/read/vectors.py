@@ -8,10 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from flowkit_examples.data import cache
-from flowkit_examples.data.array import StoredArray, stored_arrays
 from flowkit_examples.data.cache import Header, Plan, Writer, blocks
-from flowkit_examples.data.damage import Damaged
-from flowkit_examples.data.layout import arranged, check_axes, given_layout
 from flowkit_examples.data.limits import MAX_FEATURES, check_frames
 from flowkit_examples.data.listing import (
     ARRAYS,
@@ -23,8 +20,11 @@ from flowkit_examples.data.listing import (
     stamp,
     suffix,
 )
+from flowkit_examples.data.read.array import StoredArray, stored_arrays
+from flowkit_examples.data.read.damage import Damaged
+from flowkit_examples.data.read.layout import arranged, check_axes, given_layout
+from flowkit_examples.data.read.tables import read_table
 from flowkit_examples.data.sequences import Clips, check_clip_length
-from flowkit_examples.data.tables import read_table
 from flowkit_examples.errors import InputError
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowkit_examples.data.sprites import render
+from flowkit_examples.data.sets.sprites import render
 from flowkit_examples.errors import InputError
 
 __all__ = ["DSprites", "holds_dsprites"]

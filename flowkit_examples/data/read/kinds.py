@@ -4,8 +4,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Literal
 
-from flowkit_examples.data.array import stored_arrays
-from flowkit_examples.data.damage import DECODING_ERRORS
 from flowkit_examples.data.listing import (
     ARRAYS,
     IMAGES,
@@ -18,6 +16,8 @@ from flowkit_examples.data.listing import (
     nothing_found,
     suffix,
 )
+from flowkit_examples.data.read.array import stored_arrays
+from flowkit_examples.data.read.damage import DECODING_ERRORS
 
 Kind = Literal["video", "audio", "vectors"]
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flowkit_examples.data.array import StoredArray, stored_arrays
-from flowkit_examples.data.damage import DECODING_ERRORS, reason
-from flowkit_examples.data.moving_sprites import random_walk
+from flowkit_examples.data.read.array import StoredArray, stored_arrays
+from flowkit_examples.data.read.damage import DECODING_ERRORS, reason
+from flowkit_examples.data.sets.moving_sprites import random_walk
 from flowkit_examples.errors import InputError
 
 STATIC = {"colour": 6, "shape": 6, "size": 2, "camera": 3, "light": 3}
