@@ -8,6 +8,7 @@ corner pixels and y pointing down.
 from flowkit.spatial.affine import Affine, AffineDecomposed, AffineExpm, AffineMatrix
 from flowkit.spatial.base import Diffeomorphism, Family
 from flowkit.spatial.cpab.family import CPAB
+from flowkit.spatial.pixels import displacement, from_kornia, from_pixels, to_kornia, to_pixels
 from flowkit.spatial.warping import SpatialTransformer, warp
 
 __all__ = [
@@ -19,5 +20,10 @@ __all__ = [
     "Diffeomorphism",
     "Family",
     "SpatialTransformer",
+    "displacement",
+    "from_kornia",
+    "from_pixels",
+    "to_kornia",
+    "to_pixels",
     "warp",
 ]

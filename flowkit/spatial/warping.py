@@ -7,13 +7,12 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import grid_sample
 
 from flowkit.spatial._checks import check_sizes, check_tensor, no_autocast, working_dtype
 from flowkit.spatial.base import Diffeomorphism, Family, Layout
+from flowkit.spatial.pixels import check_transform, grid
+from flowkit.spatial.sampling import MODES, PADDINGS, blur_variances, blurred, sample
 
-_MODES = {"linear": "bilinear", "nearest": "nearest"}
-_PADDINGS = {"border": "border", "constant": "zeros", "reflection": "reflection"}
 _SHAPES = {1: "(B, C, L)", 2: "(B, C, H, W)", 3: "(B, C, D, H, W)"}
 
 
@@ -22,9 +21,10 @@ def warp(
     t: Diffeomorphism,
     *,
     size: Sequence[int] | None = None,
-    mode: Literal["linear", "nearest"] = "linear",
+    mode: Literal["linear", "nearest", "cubic"] = "linear",
     padding: Literal["border", "constant", "reflection"] = "border",
     fill: float = 0.0,
+    antialias: bool = False,
 ) -> Tensor:
     r"""Move what is at each point p to t(p).
 
@@ -39,12 +39,16 @@ def warp(
             maps need ``mode="nearest"``.
         t: The transforms. A batch of 1, here or in ``images``, broadcasts.
         size: The result's spatial shape; by default, that of the images.
-        mode: The interpolation.
+        mode: The interpolation. ``"cubic"`` is Keys' kernel with a = −½, which is exact for
+            quadratics and has a continuous slope. It overshoots a little at sharp edges.
         padding: What lies outside the image. Warp logits with ``"border"``: a logit of 0 is grey.
         fill: The value outside, with ``padding="constant"``.
+        antialias: Whether to blur first, wherever and along whichever of the image's axes ``t`` or
+            ``size`` shrinks it. What does not shrink is not blurred.
 
     Returns:
-        ``(B, C, *size)``, in the dtype of the images.
+        ``(B, C, *size)``, in the dtype of the images. A transform that is not finite gives NaN
+        throughout its image, unless that holds labels.
 
     Example:
         >>> from flowkit.spatial import AffineExpm
@@ -53,24 +57,30 @@ def warp(
         tensor([[[1., 1., 2., 3., 4.]]])
     """
     layout = _check_images(images, t, mode)
-    _check_options(t.ndim, size, mode, padding, fill)
-    size = tuple(images.shape[2:] if size is None else size)
+    _check_options(t.ndim, size, mode, padding, fill, antialias)
+    shape = tuple(images.shape[2:])
+    size = shape if size is None else tuple(size)
     dtype = working_dtype(layout.dtype)
     with no_autocast(images.device):
-        sources = t.inv._move(_grid(size, dtype, images.device))
-        sources = sources.expand(layout.batch_size, -1, -1).unflatten(1, size)
+        sources = t.inv._move(grid(size, dtype, images.device)).unflatten(1, size)
         values = images.to(dtype).expand(layout.batch_size, *images.shape[1:])
-        warped = _sample(values, sources, mode, padding)
-        if padding == "constant" and fill != 0:
-            inside = _sample(torch.ones_like(values[:, :1]), sources, mode, padding)
-            warped = warped + fill * (1 - inside)
+        if antialias:
+            # Each of the image's pixels takes the blur that is needed where it lands.
+            targets = t._move(grid(shape, dtype, images.device)).unflatten(1, shape)
+            variances = sample(blur_variances(sources, shape), targets, "linear", "border")
+            values = blurred(values, variances)
+        sources = sources.expand(layout.batch_size, *sources.shape[1:])
+        warped = sample(values, sources, mode, padding, fill)
+        if images.is_floating_point():
+            # The sampler reads a pixel even at NaN, which would hide a diverged network.
+            total = sources.detach().sum(tuple(range(1, sources.ndim)), keepdim=True)
+            warped = warped + (total - total)
     return warped.to(images.dtype)
 
 
 def _check_images(images: Tensor, t: Diffeomorphism, mode: str) -> Layout:
     check_tensor("images", images)
-    if not isinstance(t, Diffeomorphism):
-        raise TypeError(f"expected a transform, got {type(t).__name__}; pass family(theta)")
+    check_transform(t)
     if images.ndim != t.ndim + 2 or 0 in images.shape[1:]:
         raise ValueError(
             f"expected images of shape {_SHAPES[t.ndim]} for a {t.ndim}-D transform, "
@@ -83,44 +93,24 @@ def _check_images(images: Tensor, t: Diffeomorphism, mode: str) -> Layout:
         )
     # Labels travel as float64, which holds every integer up to 2**53.
     dtype = images.dtype if images.is_floating_point() else torch.float64
-    return t._layout.joined(Layout(len(images), t.ndim, dtype, images.device), "images")
+    return t._layout.joined(Layout(images.shape[0], t.ndim, dtype, images.device), "images")
 
 
 def _check_options(
-    ndim: int, size: Sequence[int] | None, mode: str, padding: str, fill: float
+    ndim: int, size: Sequence[int] | None, mode: str, padding: str, fill: float, antialias: bool
 ) -> None:
     if size is not None:
         check_sizes("size", size, ndim, least=1)
-    for name, value, choices in ("mode", mode, _MODES), ("padding", padding, _PADDINGS):
+    for name, value, choices in ("mode", mode, MODES), ("padding", padding, PADDINGS):
         if value not in choices:
             raise ValueError(f"expected a {name} among {list(choices)}, got {value!r}")
     if not math.isfinite(fill):
         raise ValueError(f"expected a finite fill, got {fill}; warp a mask to mark the outside")
-
-
-def _grid(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The centres of the pixels, ``(1, N, ndim)``, with x varying fastest."""
-    axes = [torch.linspace(-1 if n > 1 else 0, 1, n, dtype=dtype, device=device) for n in size]
-    return torch.stack(torch.meshgrid(axes, indexing="ij")[::-1]).flatten(1).mT[None]
-
-
-def _sample(values: Tensor, sources: Tensor, mode: str, padding: str) -> Tensor:
-    # Kornia takes a third of a second to import, which those who only move points need not pay.
-    from kornia.geometry.transform import remap
-
-    options: dict[str, Any] = {
-        "mode": _MODES[mode],
-        "padding_mode": _PADDINGS[padding],
-        "align_corners": True,
-    }
-    if sources.shape[-1] == 3:
-        return grid_sample(values, sources, **options)
-    if sources.shape[-1] == 2:
-        x, y = sources.unbind(-1)
-        return remap(values, x, y, normalized_coordinates=True, **options)
-    x = sources.mT
-    row = remap(values[:, :, None], x, torch.zeros_like(x), normalized_coordinates=True, **options)
-    return row[:, :, 0]
+    if antialias and mode == "nearest":
+        raise ValueError(
+            'expected mode="linear" or "cubic" with antialias=True, got "nearest"; '
+            "a blur would mix labels"
+        )
 
 
 class SpatialTransformer(nn.Module):
@@ -132,7 +122,7 @@ class SpatialTransformer(nn.Module):
     Args:
         family: The transforms to choose from.
         localizer: Maps images to theta, of shape ``(B, family.num_params)``.
-        **warp_options: ``size``, ``mode``, ``padding`` and ``fill``, as in :func:`warp`.
+        **warp_options: The keyword arguments of :func:`warp`.
 
     Example:
         >>> from flowkit.spatial import AffineExpm

@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from scipy.ndimage import map_coordinates
 from torch import nn
 from torch.testing import assert_close
 
+from flowkit import spatial
 from flowkit.spatial import (
     CPAB,
     AffineDecomposed,
@@ -18,6 +20,7 @@ from flowkit.spatial import (
 )
 
 shapes = pytest.mark.parametrize("shape", [(9,), (5, 7), (4, 5, 6)], ids=str)
+options = pytest.mark.parametrize("options", [{}, {"mode": "cubic", "antialias": True}], ids=str)
 
 
 def shift(*offsets):
@@ -82,18 +85,21 @@ def test_a_composition_samples_once():
 
 
 @shapes
-def test_gradients(shape):
+@options
+def test_gradients(shape, options):
     family = AffineExpm(len(shape))
     inputs = torch.rand(2, 1, *shape).double(), 0.3 * torch.randn(2, family.num_params).double()
     assert torch.autograd.gradcheck(
-        lambda images, theta: warp(images, family(theta), padding="constant", fill=0.5),
+        lambda images, theta: warp(images, family(theta), padding="constant", fill=0.5, **options),
         [x.requires_grad_() for x in inputs],
         fast_mode=True,
     )
 
 
 @shapes
-def test_batches_broadcast_and_may_be_empty(shape):
+@options
+def test_batches_broadcast_and_may_be_empty(shape, options):
+    warp = partial(spatial.warp, **options)
     family = AffineExpm(len(shape))
     images, theta = torch.rand(3, 2, *shape), 0.3 * torch.randn(3, family.num_params)
     assert_close(warp(images[:1], family(theta)), warp(images[[0, 0, 0]], family(theta)))
@@ -135,6 +141,7 @@ def test_half_precision_images_keep_full_precision_coordinates():
         ({"size": (8, 0)}, "at least 1"),
         ({"mode": "bilinear"}, "mode among"),
         ({"padding": "zeros"}, "padding among"),
+        ({"mode": "nearest", "antialias": True}, "mix labels"),
         ({"fill": math.nan}, "finite fill"),
     ],
 )
@@ -158,6 +165,6 @@ def test_the_layer_checks_its_options_when_it_is_built():
     with pytest.raises(TypeError, match="padding_mode"):
         SpatialTransformer(AffineExpm(), nn.Identity(), padding_mode="border")
     with pytest.raises(ValueError, match="mode among"):
-        SpatialTransformer(AffineExpm(), nn.Identity(), mode="cubic")
+        SpatialTransformer(AffineExpm(), nn.Identity(), mode="bicubic")
     with pytest.raises(TypeError, match="expected a family"):
         SpatialTransformer(AffineExpm, nn.Identity())

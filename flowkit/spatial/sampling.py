@@ -1,0 +1,103 @@
+"""Reading images between their pixels, and blurring them first."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample, pad
+
+MODES = ("linear", "nearest", "cubic")
+PADDINGS = {"border": "border", "constant": "zeros", "reflection": "reflection"}
+
+
+def sample(images: Tensor, points: Tensor, mode: str, padding: str, fill: float = 0.0) -> Tensor:
+    """Images ``(B, C, ...)`` at points ``(B, *size, ndim)``, as ``(B, C, *size)``."""
+    if padding == "constant" and mode == "cubic":
+        inside = sample(torch.ones_like(images[:, :1]), points, "linear", padding)
+        return inside * _cubic(images, points, "border") + fill * (1 - inside)
+    if mode == "cubic":
+        return _cubic(images, points, padding)
+    values = _grid_sample(images, points, mode, padding)
+    if padding == "constant" and fill != 0:
+        inside = _grid_sample(torch.ones_like(images[:, :1]), points, mode, padding)
+        return values + fill * (1 - inside)
+    return values
+
+
+def _grid_sample(images: Tensor, points: Tensor, mode: str, padding: str) -> Tensor:
+    if points.shape[-1] == 1:
+        return _grid_sample(images[:, :, None], pad(points, (0, 1))[:, None], mode, padding)[
+            :, :, 0
+        ]
+    mode = "bilinear" if mode == "linear" else mode
+    return grid_sample(images, points, mode, PADDINGS[padding], align_corners=True)
+
+
+def _cubic(images: Tensor, points: Tensor, padding: str) -> Tensor:
+    """Keys' cubic convolution with a = −½, which is exact for quadratics.
+
+    At a share u of the way between two pixels, it is the linear interpolation of the values, less
+    u(1 − u)/2 times that of their second differences. PyTorch's own bicubic mode is for 2-D alone,
+    and its a = −¾ bends even a ramp.
+    """
+    shape, axes = images.shape[2:], range(2, images.ndim)
+    for axis in axes:
+        images = torch.cat([images, _curvature(images, axis)], 1)
+    # Sampling each pixel's parity gives u or 1 − u. Computing u from the points could round into
+    # another cell than the sampler's, and the slope at a pixel's centre would then be wrong.
+    indices = [torch.arange(n, device=images.device) % 2 for n in shape]
+    parity = torch.stack(torch.meshgrid(indices, indexing="ij")).to(images.dtype)
+    shares = _grid_sample(parity.expand(points.shape[0], *parity.shape), points, "linear", padding)
+    values = _grid_sample(images, points, "linear", padding)
+    for weight in reversed((shares * (shares - 1) / 2).split(1, 1)):
+        plain, curvature = values.chunk(2, 1)
+        values = torch.addcmul(plain, weight, curvature)
+    return values
+
+
+def _curvature(images: Tensor, axis: int) -> Tensor:
+    """Second differences along an axis. Each end repeats its neighbour's."""
+    if images.shape[axis] < 3:
+        return torch.zeros_like(images)
+    inner = images.diff(2, axis)
+    return torch.cat([inner.narrow(axis, 0, 1), inner, inner.narrow(axis, -1, 1)], axis)
+
+
+def blur_variances(sources: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The blur that each of ``sources``, ``(B, *size, ndim)``, needs in an image of this shape.
+
+    The result is ``(B, ndim, *size)``, in pixels² along the image's own axes. For samples that lie
+    w pixels apart it is (w² − 1)/6, the variance of a triangular filter that reaches the next one.
+    """
+    pixels = torch.stack([sources[..., -1 - k] * ((n - 1) / 2) for k, n in enumerate(shape)], 1)
+    spread = torch.zeros_like(pixels)
+    for axis in range(2, pixels.ndim):
+        if pixels.shape[axis] > 1:
+            spread = spread + torch.gradient(pixels, dim=axis)[0].square()
+    # The margin keeps rounding from blurring a shift or a rotation.
+    return (spread - 1.01).clamp(min=0) / 6
+
+
+def blurred(images: Tensor, variances: Tensor) -> Tensor:
+    """A nearly Gaussian blur, with variances ``(B, ndim, ...)`` that may differ at every pixel.
+
+    Each pass mixes in the pixels one step to either side, until the variance is spent. The number
+    of passes depends on the shape alone, so nothing waits to learn the largest variance.
+    """
+    for axis, variance in enumerate(variances.split(1, 1), 2):
+        n, spent = images.shape[axis], 0.0
+        for step in _steps(n):
+            before, after = images.narrow(axis, 1, step), images.narrow(axis, n - 1 - step, step)
+            mirrored = torch.cat([before.flip(axis), images, after.flip(axis)], axis)
+            neighbours = (mirrored.narrow(axis, 0, n) + mirrored.narrow(axis, 2 * step, n)) / 2
+            images = images.lerp(neighbours, ((variance - spent) / step**2).clamp(0, 0.5))
+            spent += step**2 / 2
+    return images
+
+
+def _steps(n: int) -> Iterator[int]:
+    """Fibonacci numbers: steps that doubled would let some frequencies through every pass."""
+    step, following = 1, 1
+    while step <= (n + 2) // 4:
+        yield step
+        step, following = following, step + following
