@@ -12,6 +12,7 @@ import math
 import os
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,7 +30,7 @@ from flowkit_examples.errors import InputError
 from flowkit_examples.files import PARTIAL, atomic
 
 # Raise this whenever the same file and options would decode to other frames.
-_VERSION = 2
+_VERSION = 3
 _BLOCK_BYTES = 2**22
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class Index:
     rates: list[float | None] = field(default_factory=list)
     damage: dict[str, str] = field(default_factory=dict)  # by file name
     notes: dict[str, str] = field(default_factory=dict)
+    checksum: int = 0  # of all the frames
 
 
 class Entry(NamedTuple):
@@ -79,7 +81,8 @@ class Entry(NamedTuple):
 class Writer:
     """Where a reader puts the frames of one file."""
 
-    def __init__(self, file: IO[bytes], plan: Plan, path: Path) -> None:
+    def __init__(self, file: IO[bytes], plan: Plan, path: Path, checksum: int = 0) -> None:
+        self.checksum = checksum
         self.recordings: list[tuple[str, int, float | None]] = []
         self.note = ""
         """What the user should be told about this file, each time that it is read."""
@@ -93,7 +96,8 @@ class Writer:
         check_frames(self._path, self._length)
         with writing():
             for block in blocks(frames):
-                self._file.write(np.ascontiguousarray(block, self._plan["dtype"]).data)
+                self._file.write(data := np.ascontiguousarray(block, self._plan["dtype"]).data)
+                self.checksum = zlib.crc32(data, self.checksum)
 
     def end(self, suffix: str = "", rate: float | None = None) -> None:
         """Close the current recording, whose name is the file's with ``suffix`` added."""
@@ -232,7 +236,7 @@ def _build(
     index.stamps = stamps
     with atomic(path) as partial, partial.open("wb") as file:
         for name, stamp in zip(_progress(reader.names, "reading"), stamps, strict=True):
-            start, out = file.tell(), Writer(file, index.plan, reader.root / name)
+            start, out = file.tell(), Writer(file, index.plan, reader.root / name, index.checksum)
             if name not in index.damage and not (earlier and earlier.copy(name, stamp, out)):
                 with _noting_damage(name, index.damage):
                     reader.decode(name, index.plan, out)
@@ -241,8 +245,10 @@ def _build(
             if name in index.damage:
                 file.truncate(file.seek(start))
                 out.recordings.clear()
-            elif out.note:
-                index.notes[name] = out.note
+            else:
+                index.checksum = out.checksum
+                if out.note:
+                    index.notes[name] = out.note
             index.counts.append(len(out.recordings))
             for suffix, length, rate in out.recordings:
                 index.suffixes.append(suffix)

@@ -1,6 +1,7 @@
 """What the readers return: views of a cache entry, which hand out tensors on demand."""
 
 import statistics
+import zlib
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import overload
@@ -20,6 +21,7 @@ class _Items(Sequence[Tensor]):
         self.names: list[str] = []
         self.shape: tuple[int, ...] = entry.frames.shape[1:]
         self.skipped = list(entry.contents.damage)
+        self.checksum = _with_sizes(entry.contents.checksum, self.shape)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -115,6 +117,7 @@ class Clips(_Items):
                 self.lengths.append(length)
                 rows.append(row + start)
             row += total
+        self.checksum = _with_sizes(self.checksum, [*rows, *self.lengths])
         self._first_rows = np.array(rows)
         self._first_indices = np.cumsum([0, *self.lengths])
 
@@ -136,6 +139,10 @@ class Clips(_Items):
 def check_clip_length(frames: int | None) -> None:
     if frames is not None and (not isinstance(frames, Integral) or frames < 1):
         raise InputError(f"expected --frames to be a whole number, 1 or more, got {frames}")
+
+
+def _with_sizes(checksum: int, sizes: Sequence[int]) -> int:
+    return zlib.crc32(np.array(sizes, "<i8").data, checksum)
 
 
 def _recordings(index: Index, files: Sequence[str]) -> Iterator[tuple[str, int]]:

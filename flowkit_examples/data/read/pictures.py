@@ -134,6 +134,9 @@ def read_images(
         ('digits.npy[4]', torch.Size([2, 1, 28, 28]))
     """
     sides, layout = None if size is None else frame_size(size), given_layout(layout, "NCHW", "HW")
+    if crop == "none" and size is not None and not isinstance(size, tuple | list):
+        sides, longest = None, size
+    crop = "pad" if crop == "none" else crop
     options = _Options(sides, crop, channels, layout, enlarge, still=True, longest=longest)
     path = existing(path)
     root, names = list_files(path, known := (*IMAGES, ".gif", *ARRAYS))
