@@ -13,6 +13,8 @@ from flowkit.spatial.base import Diffeomorphism, Family, Layout
 from flowkit.spatial.pixels import check_transform, grid
 from flowkit.spatial.sampling import MODES, PADDINGS, blur_variances, blurred, sample
 
+# Beyond this, a coordinate could overflow on its way to pixels.
+_MAX_COORDINATE = 1e30
 _SHAPES = {1: "(B, C, L)", 2: "(B, C, H, W)", 3: "(B, C, D, H, W)"}
 
 
@@ -62,20 +64,31 @@ def warp(
     size = shape if size is None else tuple(size)
     dtype = working_dtype(layout.dtype)
     with no_autocast(images.device):
-        sources = t.inv._move(grid(size, dtype, images.device)).unflatten(1, size)
+        sources, finite = _moved_grid(t.inv, size, dtype)
         values = images.to(dtype).expand(layout.batch_size, *images.shape[1:])
         if antialias:
             # Each of the image's pixels takes the blur that is needed where it lands.
-            targets = t._move(grid(shape, dtype, images.device)).unflatten(1, shape)
+            targets, _ = _moved_grid(t, shape, dtype)
             variances = sample(blur_variances(sources, shape), targets, "linear", "border")
             values = blurred(values, variances)
         sources = sources.expand(layout.batch_size, *sources.shape[1:])
         warped = sample(values, sources, mode, padding, fill)
         if images.is_floating_point():
-            # The sampler reads a pixel even at NaN, which would hide a diverged network.
-            total = sources.detach().sum(tuple(range(1, sources.ndim)), keepdim=True)
-            warped = warped + (total - total)
+            warped = warped + torch.where(finite, 0.0, math.nan)
     return warped.to(images.dtype)
+
+
+def _moved_grid(
+    t: Diffeomorphism, shape: tuple[int, ...], dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Where the pixels go, ``(B, *shape, ndim)``, and which rows are finite, ``(B, 1, ...)``.
+
+    The other rows hold zeros: at NaN, the backward pass of ``grid_sample`` crashes the process.
+    """
+    moved = t._move(grid(shape, dtype, t._layout.device)).unflatten(1, shape)
+    largest = moved.detach().abs().amax(tuple(range(1, moved.ndim)), keepdim=True)
+    finite = largest <= _MAX_COORDINATE
+    return torch.where(finite, moved, 0), finite
 
 
 def _check_images(images: Tensor, t: Diffeomorphism, mode: str) -> Layout:
