@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +39,14 @@ def check_output(path: Path, overwrite: bool, suffixes: Sequence[str] = ()) -> N
     taken = any(path.iterdir()) if path.is_dir() else path.exists()
     if taken and not overwrite:
         raise InputError(f"{path} exists already; choose another --out, or pass --overwrite")
+
+
+def checksum(*parts: Any) -> int:
+    """The CRC-32 of some bytes, arrays or CPU tensors, one after another."""
+    value = 0
+    for part in parts:
+        value = zlib.crc32(part if isinstance(part, bytes) else np.asarray(part).tobytes(), value)
+    return value
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -5,9 +5,10 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 
-_PACKAGES = {"av": "av", "filelock": "filelock", "matplotlib": "matplotlib", "PIL": "pillow"} | {
-    name: name for name in ("librosa", "safetensors", "scipy", "tqdm", "tyro")
-}
+_MODULES = (
+    *("av", "filelock", "jinja2", "librosa", "matplotlib", "natsort", "pandas", "PIL"),
+    *("platformdirs", "safetensors", "scipy", "soundfile", "tifffile", "tqdm", "tyro"),
+)
 
 
 def video(argv: Sequence[str] | None = None) -> None:
@@ -23,7 +24,7 @@ def align(argv: Sequence[str] | None = None) -> None:
 
 
 def _launch(application: str, argv: Sequence[str] | None) -> None:
-    missing = [name for module, name in _PACKAGES.items() if not importlib.util.find_spec(module)]
-    if missing:
-        sys.exit(f"this command needs more packages; run: pip install {' '.join(missing)}")
+    if missing := " ".join(name for name in _MODULES if not importlib.util.find_spec(name)):
+        packages = missing.replace("PIL", "pillow")
+        sys.exit(f"this command needs more packages; run: pip install {packages}")
     importlib.import_module(f"flowkit_examples.{application}.cli").main(argv)

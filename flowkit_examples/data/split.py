@@ -1,56 +1,131 @@
-"""Splitting items into a training and a test set, without a recording on both sides."""
+"""Splitting items for training, validation and testing, without a recording on two sides."""
 
+import hashlib
 import logging
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from flowkit_examples.errors import InputError
 
 _ENOUGH_SOURCES = 10
+_LEAST_TO_TEST, _LEAST_TO_VALIDATE = 5, 10
 
 logger = logging.getLogger(__name__)
 
 
-def split(
-    sources: Sequence[Hashable], *, test_fraction: float = 0.2, seed: int = 0
-) -> tuple[list[int], list[int]]:
-    """The indices of the training items and of the test items, each in rising order.
+class Split(NamedTuple):
+    """The indices on each side, rising. With too few items to hold any out, all are in ``test``."""
 
-    With ten sources or more, ``test_fraction`` of the sources are held out whole. With fewer,
-    the end of each source is held out, so that every source is trained on. If each has only one
-    item, the fraction is rounded down; where that leaves nothing to test, both lists hold every
-    item and a warning says so.
+    train: Tensor
+    validation: Tensor
+    test: Tensor
 
-    Args:
-        sources: For each item, the recording that it is from. A recording's items are in order.
-        test_fraction: The share to hold out, between 0 and 1.
-        seed: Chooses the sources that are held out.
+    @classmethod
+    def of(cls, sides: Sequence[str]) -> "Split":
+        """From each item's side."""
+        split = cls(*(torch.from_numpy(np.flatnonzero(np.equal(sides, s))) for s in cls._fields))
+        if len(split.test):
+            return split
+        logger.warning("no data is held out: the test figures are of the training data")
+        return split._replace(test=torch.arange(len(sides)))
+
+    @classmethod
+    def among(cls, names: Sequence[str], sides: Mapping[str, Collection[str]]) -> "Split":
+        """From the names on each side. An item that none of them has is on no side."""
+        members = (set(sides[side]) for side in cls._fields)
+        rows = ([row for row, name in enumerate(names) if name in side] for side in members)
+        return cls(*(torch.tensor(side, dtype=torch.long) for side in rows))
+
+    @property
+    def held_out(self) -> bool:
+        return not torch.isin(self.test, self.train).any()
+
+    def names(self, names: Sequence[str]) -> dict[str, list[str]]:
+        return {side: [names[i] for i in rows.tolist()] for side, rows in self._asdict().items()}
+
+
+def by_name(
+    sources: Sequence[str], seed: int, *, test: float = 0.2, validation: float = 0.1
+) -> Split:
+    """Give each recording a side by a hash of its name and the seed, so that new ones move nothing.
+
+    Under ten recordings that are cut into clips give up their ends instead, so that each is trained
+    on. ``validation`` is a share of what the test leaves.
 
     Example:
-        >>> split(["a.mp4"] * 5 + ["b.mp4"] * 2)
-        ([0, 1, 2, 3, 5], [4, 6])
+        >>> by_name(["a.mp4"] * 5 + ["b.mp4"] * 2, seed=0).test
+        tensor([4, 6])
     """
-    if not 0 < test_fraction < 1:
-        raise InputError(f"expected a test fraction between 0 and 1, got {test_fraction}")
-    if len(sources) == 0:
-        raise InputError("expected at least one item to split, got none")
-    items: dict[Hashable, list[int]] = {}
+    sides = ["train"] * len(sources)
+    _set_aside(sides, sources, "test", test, seed)
+    _set_aside(sides, sources, "validation", validation, seed)
+    return Split.of(sides)
+
+
+def by_table(
+    words: Sequence[str], sources: Sequence[str], seed: int, *, validation: float = 0.1
+) -> Split:
+    """Take each item's side from a table. If that names none for validation, draw some by name."""
+    sides = [word.strip().lower() for word in words]
+    for side, source in zip(sides, sources, strict=True):
+        if side not in Split._fields:
+            raise InputError(
+                f"expected train, validation or test in --split, got {side!r} for {source!r}"
+            )
+    if "train" not in sides:
+        raise InputError("expected --split to give at least one item the side train, got none")
+    if "validation" not in sides:
+        _set_aside(sides, sources, "validation", validation, seed)
+    return Split.of(sides)
+
+
+def by_position(sources: Sequence[str], *, test: float = 0.2, validation: float = 0.0) -> Split:
+    """Draw recordings by their place in the list: for fixed sets, and for runs of format 1."""
+    sides = ["train"] * len(sources)
+    _set_aside(sides, sources, "test", test, None)
+    _set_aside(sides, sources, "validation", validation, None)
+    return Split.of(sides)
+
+
+def _set_aside(
+    sides: list[str], sources: Sequence[str], side: str, share: float, seed: int | None
+) -> None:
+    """Move a share of the training items to ``side``, by name or, with no seed, by position."""
+    items = defaultdict(list)
     for index, source in enumerate(sources):
-        items.setdefault(source, []).append(index)
-    groups = list(items.values())
+        if sides[index] == "train":
+            items[source].append(index)
+    groups, total = list(items.values()), sides.count("train")
+    if not share or (side == "validation" and total < _LEAST_TO_VALIDATE):
+        return
 
-    def share(count: int) -> int:
-        return min(count - 1, max(1, round(test_fraction * count)))
+    def part(count: int) -> int:
+        return min(count - 1, max(1, round(share * count)))
 
-    if len(groups) < _ENOUGH_SOURCES and len(groups) < len(sources):
-        test = {index for group in groups for index in group[len(group) - share(len(group)) :]}
+    few = len(groups) < _ENOUGH_SOURCES
+    if few and len(groups) < total:
+        chosen = [group[len(group) - part(len(group)) :] for group in groups]
+    elif seed is None:
+        order = np.random.default_rng(int(side == "validation")).permutation(len(groups))
+        chosen = [groups[i] for i in order[: int(share * total) if few else part(len(groups))]]
     else:
-        few = len(groups) < _ENOUGH_SOURCES
-        count = int(test_fraction * len(groups)) if few else share(len(groups))
-        chosen = np.random.default_rng(seed % 2**64).permutation(len(groups))[:count]
-        test = {index for group in chosen for index in groups[group]}
-    train = [index for index in range(len(sources)) if index not in test]
-    if not test:
-        logger.warning("too little data to hold any out: the test figures are of the training data")
-    return train, sorted(test or train)
+        chosen = [group for name, group in items.items() if _draw(seed, side, name) < share]
+        if total < _LEAST_TO_TEST or len(chosen) == len(groups):
+            return
+    for index in (index for group in chosen for index in group):
+        sides[index] = side
+
+
+def _draw(*key: object) -> float:
+    """A number from 0 to 1 that depends on the key alone."""
+    return int.from_bytes(hashlib.blake2b(ascii(key).encode(), digest_size=6).digest()) / 2**48
+
+
+def split(sources: Sequence, *, test_fraction: float = 0.2) -> tuple[list[int], list[int]]:
+    sides = by_position(sources, test=test_fraction)
+    return sides.train.tolist(), sides.test.tolist()

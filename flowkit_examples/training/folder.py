@@ -1,8 +1,7 @@
 """The run folder's files: writing them, and opening them without trusting them."""
 
 import json
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from flowkit_examples import files
+from flowkit_examples.data.split import Split
 from flowkit_examples.errors import InputError
 
 FORMAT_VERSION = 2
@@ -35,16 +35,18 @@ class RunFolder:
             )
         with self.reading(path.name):
             config = json.loads(path.read_bytes())
-            if config["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{self.path} has format {config['format_version']}, and this flowkit reads "
-                    f"up to format {FORMAT_VERSION}; upgrade flowkit"
-                )
-            if config["application"] != self.application:
-                raise InputError(
-                    f"expected a {self.application} run, but {self.path} is a "
-                    f"{config['application']} run; use that application's command"
-                )
+            is_newer, application = config["format_version"] > FORMAT_VERSION, config["application"]
+        if is_newer:
+            raise InputError(
+                f"{self.path} has format {config['format_version']}, and this flowkit reads "
+                f"up to format {FORMAT_VERSION}; upgrade flowkit"
+            )
+        if application != self.application:
+            raise InputError(
+                f"expected a {self.application} run, but {self.path} is a {application} run; use "
+                "that application's command"
+            )
+        with self.reading(path.name):
             return config | {name: dict(config[name]) for name in ("model", "data", "options")}
 
     def save_weights(self, module: nn.Module, name: str = "model") -> None:
@@ -64,8 +66,18 @@ class RunFolder:
             model.load_state_dict(weights)
         return model.eval()
 
-    def write_metrics(self, metrics: dict[str, Any]) -> None:
-        files.write_json(self.path / "metrics.json", metrics)
+    def stored_split(self, names: Sequence[str]) -> Split | None:
+        """Put items on the sides that they had in training. Runs of format 1 did not store them."""
+        if not (path := self.path / "split.json").is_file():
+            return None
+        with self.reading(path.name):
+            split = Split.among(names, json.loads(path.read_bytes()))
+        if not len(split.test):
+            raise InputError(
+                f"expected the items that {path} names, but the data has none of its test items; "
+                "restore their names, or give other data with --data"
+            )
+        return split
 
     def has_tensors(self, name: str) -> bool:
         return (self.path / f"{name}.safetensors").is_file()
@@ -92,8 +104,6 @@ class RunFolder:
         """Turn whatever a damaged file makes go wrong into one line that names the file."""
         try:
             yield
-        except InputError:
-            raise
         except (
             ArithmeticError,
             AttributeError,
@@ -112,7 +122,5 @@ class RunFolder:
 
 def _checksum(tensors: dict[str, Tensor], notes: str) -> str:
     """safetensors notices a file that is cut short, but not a changed byte."""
-    value = zlib.crc32(notes.encode())
-    for key in sorted(tensors):
-        value = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, value)
-    return f"{value:08x}"
+    contents = (tensors[key].reshape(-1).view(torch.uint8) for key in sorted(tensors))
+    return f"{files.checksum(notes.encode(), *contents):08x}"

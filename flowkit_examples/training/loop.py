@@ -10,19 +10,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from tqdm import tqdm
 
-from flowkit_examples.errors import InputError, Interrupted, NotFiniteError
+from flowkit_examples.errors import InputError, Interrupted
 from flowkit_examples.training import processes
 from flowkit_examples.training.checkpoint import (
     drop_later_checkpoints,
     load_checkpoint,
     save_checkpoint,
 )
+from flowkit_examples.training.log import STOP, Log
 from flowkit_examples.training.run import Run
 from flowkit_examples.training.validation import Validation
 
@@ -35,11 +34,14 @@ _POOLED_BATCHES = 6
 
 
 class Loss:
-    """The scalar to minimise, and its named, unweighted terms, each a scalar or ``(B,)``."""
+    """The scalar to minimise, and its named, unweighted terms, each a scalar or ``(B,)``.
 
-    def __init__(self, total: Tensor, **terms: Tensor) -> None:
-        self.total = total
-        self.terms = terms
+    If the total is a mean over something other than the batch's items, such as their frames,
+    ``count`` says how many there are, so that several processes weigh their gradients rightly.
+    """
+
+    def __init__(self, total: Tensor, count: Tensor | None = None, **terms: Tensor) -> None:
+        self.total, self.count, self.terms = total, count, terms
 
 
 @dataclass(frozen=True)
@@ -88,30 +90,24 @@ def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: 
     if done < stage.steps:
         drop_later_checkpoints(run)
     take_step = _Step(model, load_batch, optimizer, stage, run)
-    recent: list[list[float]] = []
-    history, steps_per_row = run.history[stage.name], max(stage.steps // _HISTORY_ROWS, 1)
+    steps_per_row = max(stage.steps // _HISTORY_ROWS, 1)
     saved_at, saved_step = time.monotonic(), done
-    bar = tqdm(
-        desc=stage.name, total=stage.steps, initial=done, mininterval=1, disable=not run.is_writer
-    )
-    with bar, _deferred_signals() as stop:
+    with Log(run, stage.name, stage.steps, done) as log, _deferred_signals() as stop:
         for step, indices in zip(
             range(done + 1, stage.steps + 1), _batches(items, stage, run, done), strict=False
         ):
-            values, stopping = take_step(step, indices, stop)
-            _check_finite(values, step, saved_step, stage)
-            optimizer.step()
-            recent.append(list(values.values()))
-            if step % steps_per_row == 0 or step == stage.steps:
-                means = dict(zip(values, np.mean(recent, 0).tolist(), strict=True))
-                checked = step % (_ROWS_PER_VALIDATION * steps_per_row) == 0 or step == stage.steps
-                if stage.validation and checked:
-                    means |= validation.score(model, history)
-                history.append({"step": step, **means})
-                bar.set_postfix(loss=f"{means['loss']:.4g}", refresh=False)
-                recent.clear()
-            bar.update()
+            log.add(take_step(step, indices, stop.is_set()))
+            ends_row = step % steps_per_row == 0 or step == stage.steps
             due = time.monotonic() - saved_at >= run.options.checkpoint_seconds
+            if not (ends_row or due or stop.is_set()):
+                continue
+            asked = log.check(step, saved_step)
+            # Several processes must stop together, and so only where all of them look at the log.
+            stopping = asked and ends_row if take_step.world > 1 else stop.is_set()
+            if ends_row:
+                checked = step % (_ROWS_PER_VALIDATION * steps_per_row) == 0 or step == stage.steps
+                validates = stage.validation and checked
+                log.end_row(step, validation.score(model, log.history) if validates else {})
             if due or stopping or step == stage.steps:
                 save_checkpoint(run, stage.name, model, optimizer, step, validation.best)
                 saved_at, saved_step = time.monotonic(), step
@@ -133,13 +129,13 @@ class _Objective(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, *batch: Tensor | None, **context: Any) -> dict[str, Tensor]:
+    def forward(self, *batch: Tensor | None, **context: Any) -> tuple:
         loss = self.model.loss(*batch, **context)
-        return {**loss.terms, "loss": loss.total}
+        return {**loss.terms, "loss": loss.total}, loss.count
 
 
 class _Step:
-    """Leaves the gradient of one batch in the model, averaged over the processes."""
+    """One update by the gradient of the processes' joined batch, with no wait for the device."""
 
     def __init__(
         self,
@@ -162,37 +158,37 @@ class _Step:
         self.data_generator = torch.Generator()
         self.noise_generator = torch.Generator(run.device)
 
-    def __call__(
-        self, step: int, indices: Tensor, stop: threading.Event
-    ) -> tuple[dict[str, float], bool]:
+    def __call__(self, step: int, indices: Tensor, stop: bool) -> dict[str, Tensor]:
         """Return each term's mean, and whether any process was asked to stop."""
         stage, run, group = self.stage, self.run, self.optimizer.param_groups[0]
         self.data_generator.manual_seed(run.seed_for(stage.name, "data", step, self.rank))
         self.noise_generator.manual_seed(run.seed_for(stage.name, "noise", step, self.rank))
         shard = indices[self.rank :: self.world]
-        batch = self.load_batch(shard, self.data_generator)
+        batch = [_sent(part, run.device) for part in self.load_batch(shard, self.data_generator)]
         with torch.autocast(run.device.type, torch.bfloat16, enabled=run.options.bfloat16):
-            terms = self.objective(
-                *(part if part is None else part.to(run.device) for part in batch),
-                progress=(step - 1) / stage.steps,
-                generator=self.noise_generator,
+            terms, count = self.objective(
+                *batch, progress=(step - 1) / stage.steps, generator=self.noise_generator
             )
-        group["lr"] = stage.rate(step - 1)
-        self.optimizer.zero_grad()
         share = len(shard) / len(indices)
-        (terms["loss"] * (share * self.world)).backward()
+        weight = share if count is None else count / processes.summed(count.clone())
+        self.optimizer.zero_grad()
+        (terms["loss"] * (weight * self.world)).backward()
         gradients = [parameter.grad for parameter in group["params"] if parameter.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=run.device.type in ("cpu", "cuda"))
-        means = [term.detach().float().mean() for term in (*terms.values(), norm)]
-        summary = torch.stack([*means, means[0].new_tensor(stop.is_set())]) * share
-        if self.world > 1:
-            torch.distributed.all_reduce(summary)
-        *values, stopping = summary.tolist()
-        if values[-1] > stage.max_gradient_norm:
-            nn.utils.clip_grads_with_norm_(
-                group["params"], stage.max_gradient_norm, norm, run.device.type in ("cpu", "cuda")
-            )
-        return dict(zip([*terms, "gradient_norm"], values, strict=True)), stopping > 0
+        foreach = run.device.type in ("cpu", "cuda")
+        norm = nn.utils.get_total_norm(gradients, foreach=foreach)
+        if math.isfinite(stage.max_gradient_norm):
+            nn.utils.clip_grads_with_norm_(group["params"], stage.max_gradient_norm, norm, foreach)
+        group["lr"] = stage.rate(step - 1)
+        self.optimizer.step()
+        terms |= {"gradient_norm": norm, STOP: torch.full_like(norm, stop)}
+        means = torch.stack([term.detach().float().mean() for term in terms.values()])
+        return dict(zip(terms, processes.summed(means * share), strict=True))
+
+
+def _sent(part: Tensor | None, device: torch.device) -> Tensor | None:
+    if part is not None and part.is_cpu and device.type == "cuda":
+        return part.pin_memory().to(device, non_blocking=True)  # Only a pinned copy does not wait.
+    return part if part is None else part.to(device)
 
 
 def _batches(items: int, stage: Stage, run: Run, done: int) -> Iterator[Tensor]:
@@ -210,16 +206,6 @@ def _batches(items: int, stage: Stage, run: Run, done: int) -> Iterator[Tensor]:
             batches = batches[torch.randperm(per_epoch, generator=generator)]
         yield from batches[skipped:]
         skipped = 0
-
-
-def _check_finite(values: dict[str, float], step: int, saved_step: int, stage: Stage) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value):
-            kept = f"the checkpoint of step {saved_step} is kept; " if saved_step else ""
-            raise NotFiniteError(
-                f"{name} is {value} at {stage.name} step {step}; {kept}"
-                "check the data, or train with a lower --learning-rate"
-            )
 
 
 @contextmanager

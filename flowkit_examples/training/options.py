@@ -3,34 +3,49 @@
 import dataclasses
 import json
 import math
+import os
+import tomllib
+import types
 import typing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
+import numpy as np
 from tyro.conf import Suppress
 
+from flowkit_examples.data.flags import TableFlags
 from flowkit_examples.errors import InputError
 
 T = TypeVar("T")
 
 # These say where and how a run is carried out, not what it learns, so each call chooses them.
-_PER_CALL = ("out", "resume", "device", "checkpoint_seconds", "typed")
+_PER_CALL = ("out", "resume", "device", "checkpoint_seconds", "tensorboard", "config", "typed")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions:
-    """Each application adds ``data``, ``steps`` and its own flags in a subclass."""
+class TrainOptions(TableFlags):
+    """Each application adds ``preset``, ``steps`` and its own flags in a subclass."""
 
     built_in: ClassVar[tuple[str, ...]] = ()
     """The values of ``--data`` that are names, not paths."""
-    changeable: ClassVar[tuple[str, ...]] = ("steps", "data", "bfloat16")
-    """The flags that ``--resume`` may change. The data may move, but must hold the same."""
+    paths: ClassVar[tuple[str, ...]] = ("data", "labels", "split")
+    """The flags that name a file, unless they hold a built-in name or the word folders."""
+    changeable: ClassVar[tuple[str, ...]] = ("steps", "bfloat16", "data", "labels")
+    """The flags that ``--resume`` may change. Files may move, but must hold the same."""
 
+    data: str = ""
+    """A file or a folder."""
+    labels: str | None = None
+    """A table of names and classes, or folders for each file's top folder."""
+    split: str | None = None
+    """A table of names and train, validation or test; by default a hash of each name decides."""
+    skip_damaged: bool = False
+    """Leave out damaged files, naming each, instead of stopping."""
     out: Path | None = None
     """The run folder. By default a new one under runs/, or with --resume the latest there."""
     seed: int = 0
-    """Decides the first weights, the batches and the noise."""
+    """Decides the split, the first weights, the batches and the noise."""
     device: str = "cpu"
     """A PyTorch device, such as cpu or cuda."""
     bfloat16: bool = False
@@ -39,8 +54,15 @@ class TrainOptions:
     """Go on from the run's last checkpoint, with the flags that it began with."""
     checkpoint_seconds: float = 30.0
     """The time between checkpoints."""
+    tensorboard: bool = False
+    """Also log the loss's terms for TensorBoard, in the run folder."""
+    config: Path | None = None
+    """A TOML file of flags, such as steps = 500. Those given beside it override it."""
     typed: Suppress[tuple[str, ...]] = ()
     """The flags on the command line, to tell a default from the same value asked for."""
+
+    def check(self) -> None:
+        """Refuse flags that make no sense, before any work."""
 
 
 Options = TypeVar("Options", bound=TrainOptions)
@@ -65,6 +87,13 @@ def require_at_most(options: Any, limits: dict[str, int]) -> None:
             raise InputError(f"expected {flag(name)} to be at most {limit}, got {value}")
 
 
+def overridden(recipe: T, options: Any) -> T:
+    """A recipe, with the value of each flag of the same name that is not None."""
+    names = (field.name for field in dataclasses.fields(recipe))  # type: ignore[arg-type]
+    given = {name: value for name in names if (value := getattr(options, name, None)) is not None}
+    return dataclasses.replace(recipe, **given)  # type: ignore[type-var]
+
+
 def part_of(kind: type[T], options: Any) -> T:
     """Take from the flags the fields of one of their base classes."""
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
@@ -74,16 +103,34 @@ def part_of(kind: type[T], options: Any) -> T:
 def to_stored(options: TrainOptions) -> dict[str, Any]:
     """Give the flags as JSON values, with paths made absolute so that they hold from anywhere."""
     values = {k: v for k, v in dataclasses.asdict(options).items() if k not in _PER_CALL}
-    data = values.get("data")
-    if data is not None and data not in options.built_in and Path(data).exists():
-        values["data"] = Path(data)
+    for name in options.paths:
+        words = options.built_in if name == "data" else ("folders",)
+        if values[name] and values[name] not in words:
+            values[name] = Path(values[name])
     return dict(json.loads(json.dumps(values, default=lambda path: str(path.absolute()))))
 
 
 def from_stored(kind: type[T], values: dict[str, Any]) -> T:
-    """Rebuild a dataclass from JSON values, restoring its tuples, paths and inner dataclasses."""
+    """Rebuild a dataclass from plain values, restoring its tuples, paths and inner dataclasses."""
     hints = typing.get_type_hints(kind)
-    return kind(**{name: _restore(hints[name], value) for name, value in values.items()})
+    if unknown := values.keys() - hints.keys():
+        raise InputError(f"expected the name of a flag, got {min(unknown)!r}; see --help")
+    return kind(**{name: _restore(name, hints[name], value) for name, value in values.items()})
+
+
+def configured(options: Options) -> Options:
+    """Fill in, from ``--config``, the flags that were not given."""
+    if options.config is None:
+        return options
+    try:
+        table = tomllib.loads(options.config.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"expected --config to be a TOML file in UTF-8, but: {error}") from error
+    values = {
+        key.replace("-", "_"): v for key, v in table.items() if flag(key) not in options.typed
+    }
+    typed = (*options.typed, *map(flag, values))
+    return from_stored(type(options), vars(options) | values | {"typed": typed})
 
 
 def resumed(options: Options, stored: dict[str, Any]) -> Options:
@@ -92,7 +139,7 @@ def resumed(options: Options, stored: dict[str, Any]) -> Options:
     values = dict(stored)
     for name, value in given.items():
         left_out = value == defaults[name] and flag(name) not in options.typed
-        if left_out or value == stored.get(name):
+        if left_out or value == stored.get(name, defaults[name]):
             continue
         if name not in options.changeable:
             raise InputError(
@@ -109,11 +156,24 @@ def resumed(options: Options, stored: dict[str, Any]) -> Options:
     return dataclasses.replace(from_stored(type(options), values), **per_call)
 
 
-def _restore(hint: Any, value: Any) -> Any:
-    kinds = (hint, *typing.get_args(hint))
-    if isinstance(value, dict):
-        inner = [kind for kind in kinds if dataclasses.is_dataclass(kind)]
-        return from_stored(typing.cast(type, inner[0]), value) if inner else value
-    if isinstance(value, list):
-        return tuple(_restore(None, item) for item in value)
-    return Path(value) if isinstance(value, str) and Path in kinds else value
+def _restore(name: str, hint: Any, value: Any) -> Any:
+    """Give the value as the first of the hint's types that it can be."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    for kind in typing.get_args(hint) if is_union else (hint,):
+        origin, inner = typing.get_origin(kind), typing.get_args(kind)
+        if origin is Literal:
+            if value in inner:
+                return value
+        elif origin is tuple and value is not None:
+            items = value if isinstance(value, list | tuple) else [value]
+            return tuple(_restore(name, inner[0], item) for item in items)
+        elif dataclasses.is_dataclass(kind) and isinstance(value, dict):
+            return from_stored(typing.cast(type, kind), value)
+        elif kind in (str, Path) and isinstance(value, str | os.PathLike):
+            return kind(os.fspath(value))
+        elif isinstance(value, int | float if kind is float else origin or kind):
+            return value
+    expected = getattr(hint, "__name__", "") if isinstance(hint, type) else hint
+    raise InputError(f"expected {name} to be {expected}, got {value!r}".replace("typing.", ""))

@@ -18,6 +18,11 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def restarts() -> int:
+    """How often ``torchrun`` has started this command again."""
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
 def choose_device(name: str) -> torch.device:
     """Check that the device works. Under ``torchrun``, a bare ``cuda`` is this process's own."""
     try:
@@ -41,11 +46,22 @@ def process_group(device: torch.device) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         yield
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    store, own, world = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart, with the addresses of the processes that have died.
+    store = dist.PrefixStore(f"attempt-{restarts()}", store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=own, world_size=world)
     try:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def summed(values: torch.Tensor) -> torch.Tensor:
+    """Add a tensor up over the processes, in place."""
+    if world_size() > 1:
+        dist.all_reduce(values)
+    return values
 
 
 def decided_by_first(decide: Callable[[], str]) -> str:

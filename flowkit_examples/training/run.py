@@ -1,9 +1,10 @@
 """Starting or resuming a run: its folder, flags, seed and device."""
 
 import hashlib
+import importlib.util
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Generic
@@ -13,10 +14,19 @@ import torch
 
 import flowkit
 from flowkit_examples import files
+from flowkit_examples.data.read.labels import read_classes
+from flowkit_examples.data.split import Split, by_name, by_position, by_table
 from flowkit_examples.errors import InputError
 from flowkit_examples.training import processes
 from flowkit_examples.training.folder import FORMAT_VERSION, RunFolder
-from flowkit_examples.training.options import Options, require_positive, resumed, to_stored
+from flowkit_examples.training.options import (
+    Options,
+    TrainOptions,
+    from_stored,
+    require_positive,
+    resumed,
+    to_stored,
+)
 
 _LOCK = ".lock"
 
@@ -31,29 +41,56 @@ class Run(RunFolder, Generic[Options]):
         self._stored = self.config() if (path / "config.json").exists() else None
         if self._stored is not None:
             with self.reading("config.json"):
-                options = resumed(options, self._stored["options"])
-        self.options = options
-        self.device = device
-        self.is_writer = processes.rank() == 0
+                from_stored(type(options), self._stored["options"])
+            options = resumed(options, self._stored["options"])
+        self.options, self.device, self.is_writer = options, device, processes.rank() == 0
+        self.format = self._stored["format_version"] if self._stored else FORMAT_VERSION
+        """The format that the folder had when it was opened."""
+        self.settled: dict[str, Any] = {}
+        """What rebuilds the model and its recipe, once the config is written."""
         self.history: dict[str, list[dict[str, float]]] = {}
         """Each stage's logged rows: a step, and the mean of each term since the row before."""
+        self._sides: dict[str, list[str]] | None = None
 
     def stored_model(self) -> dict[str, Any] | None:
         """What rebuilds the model, if the run is a resumed one."""
         return self._stored and self._stored["model"]
 
+    def split(
+        self,
+        names: Sequence[str],
+        sources: Sequence[str] | None = None,
+        *,
+        test: float = 0.2,
+        validation: float = 0.1,
+    ) -> Split:
+        """Split items as the run did before, or as ``--split`` says, or else by their sources."""
+        options, sources = self.options, sources or names
+        if split := self.stored_split(names):
+            return split
+        if self.format == 1:
+            split = by_position(sources, test=test, validation=validation)
+        elif options.split:
+            remedy = "keep only the names and their sides"
+            sides = read_classes(options.split, sources, remedy=remedy, flags=options)
+            split = by_table(sides, sources, options.seed, validation=validation)
+        else:
+            split = by_name(sources, options.seed, test=test, validation=validation)
+        self._sides = split.names(names)
+        return split
+
     def write_config(self, *, model: dict[str, Any], data: dict[str, Any]) -> None:
         """Record what rebuilds the model, and facts by which a resumed run knows its data."""
         facts = json.loads(json.dumps({"model": model, "data": data}))
-        for part, values in facts.items():
-            before = values if self._stored is None else self._stored[part]
-            for name in values:
-                if values[name] != before.get(name):
-                    raise InputError(
-                        f"{self.path} began with {part} {name} {str(before.get(name))[:60]}, but "
-                        f"now has {str(values[name])[:60]}; resume on the same data, or start a "
-                        "new run with another --out"
-                    )
+        before = self._stored["data"] if self._stored else {}
+        for name, value in facts["data"].items():
+            if value != before.get(name, value):
+                raise InputError(
+                    f"{self.path} began with data {name} {str(before[name])[:60]}, but now has "
+                    f"{str(value)[:60]}; resume on the same data, or start a new run with another "
+                    "--out"
+                )
+        self.settled = facts["model"]
         if processes.world_size() > 1:
             torch.distributed.barrier()  # The others must have looked at the folder as it was.
         if self.is_writer:
@@ -63,6 +100,8 @@ class Run(RunFolder, Generic[Options]):
                 "flowkit_version": flowkit.__version__,
                 "options": to_stored(self.options),
             }
+            if self._sides:
+                files.write_json(self.path / "split.json", self._sides)
             files.write_json(self.path / "config.json", header | facts)
 
     def seed_for(self, *purpose: object) -> int:
@@ -78,13 +117,22 @@ class Run(RunFolder, Generic[Options]):
 
 
 @contextmanager
-def training_run(options: Options, application: str) -> Iterator[Run[Options]]:
-    """Claim a run folder and seed PyTorch. From here on, read the flags from ``run.options``."""
+def training_run(
+    options: Options, application: str, *, alone: bool = False
+) -> Iterator[Run[Options]]:
+    """Claim a run folder and seed PyTorch. From here on, read the flags from ``run.options``.
+
+    With ``alone``, this process does not wait for the others that ``torchrun`` started.
+    """
     require_positive(options, "seed", "checkpoint_seconds", or_zero=True)
+    if options.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise InputError("--tensorboard needs one more package; run: pip install tensorboard")
     device = processes.choose_device(options.device)
-    with processes.process_group(device), ExitStack() as stack:
+    with ExitStack() as stack:
+        if not alone:
+            stack.enter_context(processes.process_group(device))
         path = processes.decided_by_first(
-            lambda: str(stack.enter_context(_claim(options.out, options.resume, application)))
+            lambda: str(stack.enter_context(_claim(options, application)))
         )
         run = Run(Path(path), application, options, device)
         torch.manual_seed(run.seed_for("weights"))
@@ -95,11 +143,17 @@ def training_run(options: Options, application: str) -> Iterator[Run[Options]]:
 
 
 @contextmanager
-def _claim(out: Path | None, resume: bool, application: str) -> Iterator[Path]:
-    path = out or _default_path(application, resume)
+def _claim(options: TrainOptions, application: str) -> Iterator[Path]:
+    resume = options.resume or processes.restarts() > 0
+    path = options.out or _default_path(application, resume)
     existed = path.exists()
-    if resume and not existed:
-        raise InputError(f"there is no run at {path} to resume; check --out, or drop --resume")
+    # Until its data is read, a run has stored nothing, and so cannot know what it was to learn.
+    says_what = "--data" in options.typed or not options.typed or processes.restarts()
+    if resume and not _holds_files(path) and not says_what:
+        raise InputError(
+            f"there is no run at {path}, so nothing to resume; check --out, or give --data and the "
+            "other flags to begin one there"
+        )
     if existed and not path.is_dir():
         raise InputError(f"expected --out to be a folder, but {path} is a file")
     if resume and _holds_files(path):

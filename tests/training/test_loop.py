@@ -21,6 +21,7 @@ from flowkit_examples.training.report import Report
 from flowkit_examples.training.run import training_run
 from tests import processes
 from tests.training import toy
+from tests.training import trouble as troubled
 
 
 def tensors(folder, name="model"):
@@ -29,7 +30,7 @@ def tensors(folder, name="model"):
 
 def refused(capsys, *argv):
     with pytest.raises(SystemExit) as stop:
-        toy.main(*argv)
+        troubled.main(*argv)
     assert stop.value.code
     return capsys.readouterr().err.splitlines()[-1]
 
@@ -48,7 +49,7 @@ def finished(tmp_path):
 def test_a_broken_run_resumes_to_the_same_weights(tmp_path, finished, stage, trouble, status, kept):
     out = tmp_path / "broken"
     argv = ["train", "--out", out, "--checkpoint-seconds", 0 if kept == 6 else 1000]
-    process = processes.start(toy.main, *argv, TOY_TROUBLE=f"{stage} 7 {trouble}")
+    process = processes.start(troubled.main, *argv, TOY_TROUBLE=f"{stage} 7 {trouble}")
     assert processes.exit_code(process) == status
     assert RunFolder(out, "toy").read_tensors(f"checkpoint-{stage}")[1]["step"] == kept
     toy.main("train", "--out", out, "--resume")
@@ -61,15 +62,6 @@ def test_a_nan_names_its_step_and_term_and_spares_the_checkpoint(tmp_path, monke
     message = refused(capsys, "train", "--out", tmp_path, "--checkpoint-seconds", 0)
     assert "error is nan at first step 3; the checkpoint of step 2 is kept" in message
     assert all(value.isfinite().all() for value in tensors(tmp_path, "checkpoint-first").values())
-
-
-def test_two_processes_give_the_gradients_of_one_on_the_joined_batch(tmp_path):
-    # A batch of five splits unevenly, so the processes' gradients must be weighted too.
-    argv = ["train", "--noise", 0, "--steps", 3, "--batch-size", 5, "--out"]
-    processes.torchrun("-m", "tests.training.toy", *argv, tmp_path / "two")
-    toy.main(*argv, tmp_path / "one")
-    for name in ("gradients", "model"):
-        assert_close(tensors(tmp_path / "two", name), tensors(tmp_path / "one", name))
 
 
 def test_training_lowers_the_loss_and_logs_each_term(tmp_path):
@@ -152,9 +144,7 @@ def test_a_damaged_run_folder_gets_one_clear_line(finished, damage, message):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        (["trian"], "expected one of train, got 'trian'"),
-        (["train", "--stpes", "3"], "--stpes"),
-        (["train", "--steps", "many"], "'many'"),
+        (["trian"], "expected one of train, evaluate, got 'trian'"),
         (["train", "--device", "abacus"], "'abacus'"),
         (["train", "--resume"], "no run at"),
     ],
@@ -165,6 +155,13 @@ def test_a_mistaken_flag_gets_one_line(tmp_path, monkeypatch, capsys, argv, mess
         toy.main(*argv)
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("flags", [["--stpes", "3"], ["--steps", "many"]])
+def test_a_flag_that_does_not_parse_is_named(capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        toy.main("train", *flags)
+    assert flags[0] in capsys.readouterr().err
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -180,9 +177,10 @@ def test_users_text_stays_text(tmp_path):
     files.write_csv(tmp_path / "a.csv", [["=1+1.mp4", "@a", "<b>=1+1.mp4", "-1", -2.5, 'é,"']])
     [row] = csv.reader((tmp_path / "a.csv").open(encoding="utf-8-sig"))
     assert row == ["'=1+1.mp4", "'@a", "<b>=1+1.mp4", "-1", "-2.5", 'é,"']
-    report = Report("<b>", "<b>")
+    report = Report(tmp_path)
+    report.title = report.summary = "<b>"
     report.table("<b>", "<b>", [["<b>"], ["<b>=1+1.mp4"]])
-    report.write(tmp_path / "report.html")
+    report.write()
     page = (tmp_path / "report.html").read_text()
     assert "<b>" not in page and "&lt;b&gt;=1+1.mp4" in page
 

@@ -1,22 +1,25 @@
-"""A two-stage application that is small enough to kill, starve and spread over processes."""
+"""A whole application: a model, its data and its report. The shell does the rest."""
 
-import os
-import resource
-import signal
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 
-from flowkit_examples.command import run_command
+from flowkit_examples import files
+from flowkit_examples.command import OnData, run_command
+from flowkit_examples.data.split import Split
+from flowkit_examples.training.driver import Application
 from flowkit_examples.training.loop import Loss, Stage, fit
-from flowkit_examples.training.options import TrainOptions
-from flowkit_examples.training.run import training_run
+from flowkit_examples.training.options import TrainOptions, overridden
+from flowkit_examples.training.pictures import tile
 
-DATA = torch.randn(23, 2, 4, 4, generator=torch.Generator().manual_seed(0))
+NOISE = torch.randn(30, 2, 4, 4, generator=torch.Generator().manual_seed(0))
 
 
 class Toy(nn.Module):
+    """Guesses a picture's first pixel."""
+
     def __init__(self, noise=0.0):
         super().__init__()
         self.net = nn.Sequential(nn.Conv2d(2, 3, 3), nn.Tanh(), nn.Flatten(), nn.Linear(12, 1))
@@ -29,52 +32,80 @@ class Toy(nn.Module):
         return Loss((1 + progress) * error.mean(), error=error)
 
 
+@dataclass(frozen=True)
+class Recipe:
+    noise: float = 0.1
+
+
 @dataclass(frozen=True, kw_only=True)
 class Train(TrainOptions):
     """Train the toy."""
 
+    built_in = ("noise",)
+    data: str = "noise"
     steps: int = 12
     batch_size: int = 5
-    noise: float = 0.1
+    noise: float | None = None
+
+
+@dataclass
+class Pictures:
+    values: torch.Tensor
+    split: Split
+
+    def facts(self):
+        return {"content": files.checksum(self.values)}
+
+    def batch(self, rows, generator):
+        return (self.values[self.split.train[rows]],)
+
+
+def read(source, split):
+    values = NOISE if source == "noise" else torch.from_numpy(np.load(source))
+    return Pictures(values, split([f"data.npy[{row}]" for row in range(len(values))]))
+
+
+def fit_twice(run, model, data):
+    for name in ("first", "second"):
+        stage = Stage(name, run.options.steps, run.options.batch_size, 0.05, max_gradient_norm=3)
+        fit(model, data.batch, len(data.split.train), stage, run)
+
+
+def score(model, data):
+    test = data.values[data.split.test]
+    error = model.loss(test, progress=0, generator=torch.Generator().manual_seed(0)).total
+    return {"error of λ": error.item(), "items": data.split.test.tolist()}
+
+
+def report(page, model, data, scores):
+    page.title, page.summary = "A toy", f"{len(data.values)} pictures."
+    page.picture("seen.png", "Pictures", "The first channel.", tile(data.values[None, :4, :1]))
+
+
+TOY = Application(
+    name="toy",
+    options=Train,
+    read=lambda run: read(run.options.data, lambda names: run.split(names, validation=0)),
+    configure=lambda run, data: overridden(Recipe(), run.options),
+    build=lambda stored: Toy(**stored),
+    fit=fit_twice,
+    score=lambda run, model, data: score(model, data),
+    tables=lambda scores: [("Scores", "On the test items.", [["score", "value"], *scores.items()])],
+    report=report,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(OnData):
+    """Score the toy again."""
+
+    application = TOY
 
     def run(self):
-        with training_run(self, "toy") as run:
-            options, model = run.options, Toy(run.options.noise)
-            run.write_config(model={"noise": options.noise}, data={"items": len(DATA)})
-            for name in ("first", "second"):
-                stage = Stage(name, options.steps, options.batch_size, 0.05, max_gradient_norm=3)
-                fit(model, loader(name), len(DATA), stage, run)
-            if run.is_writer:
-                run.save_weights(model)
-                gradients = {name: value.grad for name, value in model.named_parameters()}
-                if None not in gradients.values():
-                    run.write_tensors("gradients", gradients, {})
-
-
-def loader(stage):
-    """TOY_TROUBLE, such as "second 7 nan", says what goes wrong at which batch of which stage."""
-    where, when, what = os.environ.get("TOY_TROUBLE", "- 0 -").split()
-    calls = 0
-
-    def load_batch(indices, generator):
-        nonlocal calls
-        calls += 1
-        if (stage, calls) == (where, int(when)):
-            if what == "nan":
-                return (DATA[indices] * torch.nan,)
-            if what == "full":  # From here on, a write past 100 bytes fails as on a full disk.
-                signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-                resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-            else:
-                os.kill(os.getpid(), getattr(signal, what))
-        return (DATA[indices],)
-
-    return load_batch
+        data = read(self.flags_for(self.data).data, self.stored.stored_split)
+        TOY.publish(self.stored, self.model, data, score(self.model, data), self.folder)
 
 
 def main(*argv):
-    run_command("toy", "A toy.", {"train": Train}, [str(part) for part in argv] or None)
-
-
-if __name__ == "__main__":
-    main()
+    commands = {"train": TOY, "evaluate": Evaluate}
+    run_command("toy", "A toy.", commands, [str(part) for part in argv] or None)
