@@ -41,6 +41,13 @@ def real_data():
     return Path(folder)
 
 
+@pytest.fixture(autouse=True)
+def new_folder(request, doctest_namespace):
+    """Where an example may write a run."""
+    if isinstance(request.node, pytest.DoctestItem):
+        doctest_namespace["folder"] = request.getfixturevalue("tmp_path")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def stored_runs(doctest_namespace):
     """The tiny run folders that examples open."""

@@ -1,17 +1,18 @@
 """Training and scoring one model on a prepared set."""
 
+import copy
 import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.pages import RESULTS
-from benchmarks.video_sets import RUNS, Prepared, prepared
-from flowkit_examples import files
-from flowkit_examples.cnf_video.dataset import spread
+from benchmarks import pages
+from benchmarks.video_sets import RUNS, judge_of, prepared
+from flowkit_examples.cnf_video.data import spread
+from flowkit_examples.cnf_video.evaluation import swap_scores
 from flowkit_examples.cnf_video.model import APPLICATION, ModelConfig, VideoModel
-from flowkit_examples.cnf_video.scores import swap_scores
+from flowkit_examples.cnf_video.recipe import Train
 from flowkit_examples.cnf_video.stages import (
     Latents,
     encoded,
@@ -19,7 +20,6 @@ from flowkit_examples.cnf_video.stages import (
     train_codes,
     train_motion_prior,
 )
-from flowkit_examples.cnf_video.train import Train
 from flowkit_examples.training.run import training_run
 
 Scores = dict[str, Any]
@@ -42,22 +42,22 @@ class Job:
     whole: bool = False
     """Also score the trivial swaps, the changed clips and codes from the priors."""
 
-    def stored(self) -> Scores | None:
-        return json.loads(self._path().read_text()) if self._path().exists() else None
+    def stored(self) -> Scores:
+        return pages.stored(self._result())
 
     def measure(self) -> Scores:
         """Train and score, unless the figures are stored. A broken run goes on."""
-        if (scores := self.stored()) is None:
+        if not pages.is_stored(self._result()):
             print(self.data, self.name, flush=True)
-            scores = {"flags": self.flags} | self.scores(prepared(self.data))
-            scores = json.loads(json.dumps(scores), parse_float=lambda x: round(float(x), 4))
-            files.write_bytes(self._path(), json.dumps(scores).encode() + b"\n")
-        return scores
+            scores = json.loads(json.dumps(self.scores()), parse_float=lambda x: round(float(x), 4))
+            pages.store(self._result(), self.flags, scores)
+        return self.stored()
 
-    def trained(self, ready: Prepared) -> VideoModel:
-        data, out = ready.data, RUNS / self.data / self.name.removesuffix("-validation")
+    def trained(self) -> VideoModel:
+        data = copy.copy(prepared(self.data))
+        out = RUNS / self.data / self.name.removesuffix("-validation")
         if "groups" in self.flags:
-            data = dataclasses.replace(data, groups=next(iter(data.factors.values())))
+            data.groups = next(iter(data.factors.values()))
         options = Train(out=out, resume=out.exists(), **self.flags)
         config = ModelConfig(
             data.kind,
@@ -65,44 +65,44 @@ class Job:
             int(data.lengths.max()),
             options.recipe(grouped=bool(options.groups)),
         )
-        folder, codec = _codec(self.data, config, ready)
+        folder, codec = _codec(self.data, config)
         with training_run(options, APPLICATION) as run:
             run.write_config(model=dataclasses.asdict(config), data=data.facts())
             model = VideoModel(config)
             model.codec.load_state_dict(codec)
             key = (folder, options.groups, config.recipe.take, config.recipe.model == "c-dsvae")
             if key not in _LATENTS:
-                _LATENTS[key] = encoded(model, data, (ready.train, ready.validation), run)
+                _LATENTS[key] = encoded(model, data, run)
             latents = _LATENTS[key]
             train_codes(model, latents, run)
             if self.whole:
                 train_motion_prior(model, latents, run)
         return model.eval()
 
-    def scores(self, ready: Prepared) -> Scores:
-        model = self.trained(ready)
-        clips = ready.validation if self.tuning else ready.test
+    def scores(self) -> Scores:
+        model, data = self.trained(), prepared(self.data)
+        clips = data.split.validation if self.tuning else data.split.test
         clips = clips[spread(len(clips), MOST_CLIPS)]
         pairings = [
-            swap_scores(model, ready.data, clips, ready.judge, seed, self.whole)
+            swap_scores(model, data, clips, judge_of(self.data), seed, self.whole)
             for seed in range(round(SWAPS / (1 + self.tuning) / len(clips)) or 1)
         ]
         return _mean(pairings)
 
-    def _path(self) -> Path:
-        return RESULTS / "video" / f"{self.data}-{self.name}.json"
+    def _result(self) -> str:
+        return f"video/{self.data}-{self.name}"
 
 
-def _codec(name: str, config: ModelConfig, ready: Prepared) -> tuple[Path, dict[str, Any]]:
+def _codec(name: str, config: ModelConfig) -> tuple[Path, dict[str, Any]]:
     """The folder and weights of a codec that every job with the same recipe for it shares."""
     recipe = config.recipe
     steps = recipe.most_autoencoder_steps
-    parts = (recipe.latents, recipe.centre, recipe.sound_autoencoder, recipe.augment, steps)
+    parts = (recipe.latents, recipe.centre, recipe.augment, steps)
     out = RUNS / name / "-".join(["codec", *map(str, parts)])
     with training_run(Train(out=out, resume=out.exists()), APPLICATION) as run:
-        run.write_config(model={}, data=ready.data.facts())
+        run.write_config(model={}, data=prepared(name).facts())
         model = VideoModel(config)
-        train_codec(model, ready.data, ready.train, ready.validation, run)
+        train_codec(model, prepared(name), run)
     return out, model.codec.state_dict()
 
 

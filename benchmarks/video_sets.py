@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -10,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowkit_examples.cnf_video.dataset import Dataset, Reading, open_dataset
+from flowkit_examples.cnf_video.data import Dataset, open_dataset
 from flowkit_examples.cnf_video.judge import STEPS, Judge, judge_for
+from flowkit_examples.cnf_video.recipe import Train
+from flowkit_examples.data.split import Split
 
 RUNS = Path("runs", "video-benchmarks")
 RECORDINGS = ("digits", "skeletons", "depth")
@@ -20,19 +21,9 @@ SPRITES = ("s-dsprites", "c-dsprites", "lpc")
 _MHAD_STRIDE = 4
 
 
-@dataclass
-class Prepared:
-    data: Dataset
-    train: Tensor
-    validation: Tensor
-    """These choose the best weights and the settings. Neither model nor judge is fitted to them."""
-    test: Tensor
-    judge: Judge
-
-
 @cache
-def prepared(name: str) -> Prepared:
-    """Open the set, and train its judge or take it from its checkpoint."""
+def prepared(name: str) -> Dataset:
+    """Open the set and split it. Its validation clips choose the best weights and the settings."""
     data, held_out = _open(name)
     train, test = (~held_out).nonzero()[:, 0], held_out.nonzero()[:, 0]
     sources = [data.clips.sources[clip] for clip in train.tolist()]
@@ -40,8 +31,13 @@ def prepared(name: str) -> Prepared:
     # UTD-MHAD has 24 training clips of each action, so every eighth would be of three people only.
     every = 11 if name in ("skeletons", "depth") else 8
     aside = torch.tensor([rank[source] % every == 5 for source in sources])
-    judge = judge_for(data, train[~aside], STEPS, RUNS / name, "cpu")
-    return Prepared(data, train[~aside], train[aside], test, judge)
+    data.split = Split(train[~aside], train[aside], test)
+    return data
+
+
+@cache
+def judge_of(name: str) -> Judge:
+    return judge_for(prepared(name), STEPS, RUNS / name, "cpu")
 
 
 def _open(name: str) -> tuple[Dataset, Tensor]:
@@ -51,14 +47,14 @@ def _open(name: str) -> tuple[Dataset, Tensor]:
     if name in ("depth", "skeletons"):
         return _mhad(name.removesuffix("s"))
     if name == "lpc":
-        data = open_dataset(str(_folder("lpc_sprites")), Reading())
+        data = open_dataset(Train(data=str(_folder("lpc_sprites"))))
     else:
-        data = open_dataset(name, Reading(size=64, frames=16))
-    return data, torch.isin(torch.arange(len(data.lengths)), data.split()[1])
+        data = open_dataset(Train(data=name, size=64, frames=16))
+    return data, torch.isin(torch.arange(len(data.lengths)), data.fixed_split().test)
 
 
 def _spoken_digits() -> tuple[Dataset, Tensor]:
-    data = open_dataset(str(_folder("fsdd") / "recordings.zip"), Reading())
+    data = open_dataset(Train(data=str(_folder("fsdd") / "recordings.zip")))
     digit, speaker, take = zip(
         *(re.findall(r"(\d)_(\w+)_(\d+)\.wav", name)[0] for name in data.clips.names), strict=True
     )
@@ -76,7 +72,7 @@ def _mhad(signal: str) -> tuple[Dataset, Tensor]:
             offsets = np.cumsum([0, *map(len, parts)])
             RUNS.mkdir(parents=True, exist_ok=True)
             np.savez(path, **{signal: np.concatenate(parts)}, offsets=offsets)
-    data = open_dataset(str(path), Reading())
+    data = open_dataset(Train(data=str(path)))
     data.factors = {"subject": _classes(subject), "action": _classes(action)}
     data.dynamic = ("action",)
     return data, torch.from_numpy(trial == 4)

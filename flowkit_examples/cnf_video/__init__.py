@@ -1,5 +1,6 @@
 """Split a video into what stays and what moves (Simon, Frossard and De Vleeschouwer 2024)."""
 
 from flowkit_examples.cnf_video.model import VideoModel, load
+from flowkit_examples.cnf_video.training import train
 
-__all__ = ["VideoModel", "load"]
+__all__ = ["VideoModel", "load", "train"]

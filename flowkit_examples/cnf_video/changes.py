@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flowkit.flows import frame_mask
 from flowkit.spatial import AffineDecomposed, warp
-from flowkit_examples.cnf_video.dataset import Batch, Dataset
-from flowkit_examples.cnf_video.padding import real_frames
+from flowkit_examples.cnf_video.data import Batch, Dataset
 
 # Each is the largest change, either way.
 _SPEED = math.log(1.25)
@@ -28,17 +28,17 @@ def changed(data: Dataset, batch: Batch, generator: torch.Generator) -> Batch:
 
 def retimed(batch: Batch, generator: torch.Generator) -> Batch:
     """Play each clip faster or slower, by dropping or repeating frames. Both ends stay."""
-    x, before = batch[0], real_frames(*batch).sum(1)
+    x, before = batch[0], frame_mask(*batch).sum(1)
     after = (before * _uniform(_SPEED, generator, len(x)).exp()).round().long()
     times = torch.arange(int(after.max())) * ((before - 1) / (after - 1).clamp(min=1))[:, None]
     x = x[torch.arange(len(x))[:, None], times.round().long().minimum(before[:, None] - 1)]
-    x[~real_frames(x, after)] = 0
+    x[~frame_mask(x, after)] = 0
     return x, after
 
 
 def displaced(data: Dataset, batch: Batch, generator: torch.Generator) -> Tensor:
     """Move each clip as a whole and change its gain. Sounds and plain vectors have no place."""
-    x, real = batch[0], real_frames(*batch)
+    x, real = batch[0], frame_mask(*batch)
     clip, frames = real.nonzero()[:, 0], x[real]
 
     def drawn(most: float, *shape: int) -> Tensor:

@@ -11,16 +11,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from flowkit_examples import files
 from flowkit_examples.cnf_video import judge, oddness
-from flowkit_examples.cnf_video.dataset import (
-    padded,
-)
+from flowkit_examples.cnf_video.data import padded
 from flowkit_examples.cnf_video.drawing import Sample, Swap
+from flowkit_examples.cnf_video.evaluation import all_scores
 from flowkit_examples.cnf_video.opened import UsesRun
-from flowkit_examples.cnf_video.score_tables import format_scores
-from flowkit_examples.cnf_video.scores import flow_scores, swap_scores
-from flowkit_examples.cnf_video.train import Train
-from flowkit_examples.command import run_command
-from flowkit_examples.errors import InputError
+from flowkit_examples.cnf_video.training import VIDEO
+from flowkit_examples.command import Commands, run_command
+from flowkit_examples.data.split import by_name
 from flowkit_examples.training import pictures
 from flowkit_examples.training.options import require_positive
 
@@ -32,8 +29,8 @@ class Evaluate(UsesRun):
     Example: flowkit-video evaluate runs/mine --labels labels.csv --dynamic action
     """
 
-    labels: Path | None = None
-    """A CSV table with a column of file names and a column of classes for each factor."""
+    labels: str | None = None
+    """A table with a column of file names and one of classes for each factor, or folders."""
     dynamic: tuple[str, ...] = ()
     """The columns that describe the motion. The others are static."""
     judge_steps: int = judge.STEPS
@@ -41,29 +38,25 @@ class Evaluate(UsesRun):
     seed: int = 0
     """Decides the pairs and the samples."""
     out: Path | None = None
-    """A .json file for the scores, which are printed in any case."""
+    """A folder for the scores, pictures and report, or a .json file for the scores alone."""
 
     def run(self) -> None:
         require_positive(self, "judge_steps")
         if self.out:
-            files.check_output(self.out, self.overwrite, (".json",))
-        data, clips = self.read(self.data, self.model.config.frames)
-        if self.labels:
-            data.label(self.labels)
-        if unknown := [name for name in self.dynamic if name not in data.factors]:
-            raise InputError(
-                f"expected --dynamic to name columns of --labels ({', '.join(data.factors)}), "
-                f"got {unknown[0]!r}"
-            )
-        referee, data.dynamic = None, (*self.dynamic, *data.dynamic)
+            files.check_output(self.out, self.overwrite, (".json",) if self.out.suffix else ())
+        # Named or not, the run's own data is scored on the clips that were held out of it.
+        source, referee = None if self.is_own(self.data) else self.data, None
+        data = self.read(source, self.model.config.frames)
+        data.label(self.flags(source))
         if data.factors:
-            train, clips = data.split()
-            referee = judge.judge_for(data, train, self.judge_steps, self.folder, "cpu")
-        scores = swap_scores(self.model, data, clips, referee, self.seed)
-        scores |= flow_scores(self.model, data, clips)
-        print(format_scores(scores))
-        if self.out:
+            if source and not data.split.held_out:  # The judge must not read its own examples.
+                data.split = by_name(data.clips.sources, self.seed, validation=0)
+            referee = judge.judge_for(data, self.judge_steps, self.folder, self.device)
+        scores = all_scores(self.model, data, referee, self.seed)
+        if self.out and self.out.suffix:
             files.write_json(self.out, scores)
+        folder = self.out if self.out and not self.out.suffix else None
+        VIDEO.publish(self.stored, self.model, data, scores, folder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +73,8 @@ class Encode(UsesRun):
 
     def run(self) -> None:
         files.check_output(self.out, self.overwrite, (".npz",))
-        data, clips = self.read(self.data, self.frames)
+        data = self.read(self.data, self.frames)
+        clips = data.split.test
         statics: list[Tensor] = []
         dynamics: list[Tensor] = []
         for group in data.in_groups(clips):
@@ -112,10 +106,10 @@ class Score(UsesRun):
         plot = self.out.with_name(self.out.stem + ".png")
         files.check_output(self.out, self.overwrite, (".csv",))
         files.check_output(plot, self.overwrite)
-        data, clips = self.read(self.data, None)
+        data = self.read(self.data, None)
         scores = {
             data.clips.names[clip]: oddness.frame_scores(self.model, data, clip)
-            for clip in clips.tolist()
+            for clip in data.split.test.tolist()
         }
         rows: list[Any] = [
             (name, frame, round(value, 4))
@@ -129,8 +123,8 @@ class Score(UsesRun):
         print(f"Wrote {self.out} and {plot}")
 
 
-COMMANDS = {
-    "train": Train,
+COMMANDS: Commands = {
+    "train": VIDEO,
     "evaluate": Evaluate,
     "encode": Encode,
     "swap": Swap,

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from flowkit_examples import files
 from flowkit_examples.cnf_video import export
-from flowkit_examples.cnf_video.dataset import Batch, Dataset
+from flowkit_examples.cnf_video.data import Batch, Dataset
 from flowkit_examples.cnf_video.opened import UsesRun
+from flowkit_examples.cnf_video.recipe import Train
 from flowkit_examples.cnf_video.views import Viewer
+from flowkit_examples.data.read.vectors import columns_beside
 from flowkit_examples.data.sequences import Clips
 from flowkit_examples.errors import InputError
 from flowkit_examples.training import pictures
@@ -24,7 +26,7 @@ _MAX_STEPS_WRITTEN = 1_000_000
 class _Chosen(NamedTuple):
     """Real clips that a new one is made from."""
 
-    source: str
+    flags: Train
     data: Dataset
     clips: Tensor
     batch: Batch
@@ -70,19 +72,22 @@ class _Draws(UsesRun):
 
     def real(self, source: str | None, frames: int | None, role: str) -> _Chosen:
         """Choose some clips and print their names. With no ``frames``, recordings stay whole."""
-        data, clips = self.read(source, frames)
-        clips = data.varied(clips, self.side)
+        data = self.read(source, frames)
+        clips = data.varied(data.split.test, self.side)
         self.check_size(int(data.lengths[clips].clamp(max=frames or _MAX_STEPS_WRITTEN + 1).sum()))
         print(f"{role}: {', '.join(repr(data.clips.names[clip]) for clip in clips.tolist())}")
-        return _Chosen(source or self.trained.data, data, clips, data.batch(clips, frames))
+        return _Chosen(self.flags(source), data, clips, data.batch(clips, frames))
 
     def write_data(self, out: Path, clip: Tensor, timed_as: _Chosen | None) -> None:
         """Write a clip laid out like the one that gave its motion, or like the training data."""
         step_shape, columns, beside = self.model.config.step_shape, self.model.config.columns, []
         if timed_as and isinstance(clips := timed_as.data.clips, Clips):
             step_shape, columns = clips.step_shape, tuple(clips.columns) or columns
-            index = int(timed_as.clips[0])
-            beside = export.other_columns(Path(timed_as.source), clips, index, len(clip))
+            flags, index = timed_as.flags, int(timed_as.clips[0])
+            rows = slice(clips.starts[index], clips.starts[index] + len(clip))
+            if timed_as.data.kind == "vectors":
+                whole = columns_beside(flags.data, clips.sources[index], flags, columns)
+                beside = [[name, *cells[rows]] for name, *cells in whole]
         export.write_clip(out, clip, step_shape, list(columns), beside)
         print(f"Wrote {out}")
 
@@ -122,7 +127,7 @@ class Swap(_Draws):
         print(f"Wrote {viewer.save(out, grid)}")
 
     def _donors(self, own: str | None, role: str) -> _Chosen:
-        whole = own and not self.frames and len(self.read(own, None)[0].lengths) == 1
+        whole = own and not self.frames and len(self.read(own, None).lengths) == 1
         return self.real(own or self.data, None if whole else self.length(), role)
 
 

@@ -1,19 +1,16 @@
 """One decoded clip as a file of the kind that came in: a sound, an array or a table."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import scipy.io.wavfile
 from torch import Tensor
 
 from flowkit_examples import files
-from flowkit_examples.data.listing import TABLES, suffix
+from flowkit_examples.data.listing import suffix
 from flowkit_examples.data.read.audio import BANDS, RATE
 from flowkit_examples.data.read.kinds import Kind
 from flowkit_examples.data.read.mel import LogMel
-from flowkit_examples.data.read.tables import read_table
-from flowkit_examples.data.sequences import Clips
 
 SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "video": (".npy",),
@@ -55,13 +52,3 @@ def write_clip(
             np.save(file, np.rint(255 * values).astype(np.uint8).transpose(0, 2, 3, 1))
         else:
             np.save(file, values.reshape(len(values), *(step_shape or values.shape[1:])))
-
-
-def other_columns(data: Path, clips: Clips, clip: int, frames: int) -> list[list[Any]]:
-    """What a clip's table holds beside its numbers, such as the time: each name, then its cells."""
-    path = data / clips.sources[clip] if data.is_dir() else data
-    if suffix(path) not in TABLES or not (table := read_table(path)).header:
-        return []
-    numeric, rows = table.numeric_columns(), slice(clips.starts[clip], clips.starts[clip] + frames)
-    others = (index for index in range(table.width) if index not in numeric)
-    return [[table.header[index], *table.column(index)[rows]] for index in others]

@@ -5,7 +5,6 @@ changed, reads a static factor from frames taken one by one, and a dynamic one a
 """
 
 import math
-import zlib
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -15,14 +14,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flowkit.flows import frame_mask
 from flowkit.spatial import AffineMatrix, warp
+from flowkit_examples import files
 from flowkit_examples.cnf_video.changes import changed, displaced, softened, zoomed
-from flowkit_examples.cnf_video.codecs import Standardizer, dense
-from flowkit_examples.cnf_video.dataset import Dataset
-from flowkit_examples.cnf_video.padding import real_frames, time_mean
+from flowkit_examples.cnf_video.data import Dataset
+from flowkit_examples.cnf_video.parts.codecs import Standardizer
+from flowkit_examples.cnf_video.parts.padding import time_mean
 from flowkit_examples.data.sets.moving_sprites import MovingSprites, centres
-from flowkit_examples.training import processes
 from flowkit_examples.training.loop import Loss, Stage, fit
+from flowkit_examples.training.networks import mlp
 from flowkit_examples.training.options import TrainOptions
 from flowkit_examples.training.run import Run, training_run
 
@@ -67,7 +68,7 @@ class _Side(nn.Module):
         raise NotImplementedError
 
     def forward(self, clips: Tensor, lengths: Tensor | None) -> dict[str, Tensor]:
-        real = real_frames(clips, lengths)
+        real = frame_mask(clips, lengths)
         logits = self.head(time_mean(self.features(clips, real), real))
         return dict(zip(self.classes, logits.split(list(self.classes.values()), 1), strict=True))
 
@@ -135,7 +136,7 @@ def _each_frame(net: nn.Module, clips: Tensor, real: Tensor) -> Tensor:
 def _frame_net(data: Dataset, in_time: bool) -> nn.Module:
     shape = data.clips.shape
     if data.kind != "video":
-        return _VectorNet(data.some_frames(torch.arange(len(data.lengths))))
+        return _VectorNet(data.some_frames(data.split.train))
     follows = isinstance(data.clips, MovingSprites) and not in_time
     return _PictureNet((shape[0] * (1 + in_time), *shape[1:]), follows, coarse=in_time)
 
@@ -179,21 +180,22 @@ class _VectorNet(nn.Module):
         super().__init__()
         self.standardizer = Standardizer(frames.shape[1])
         self.standardizer.initialize(frames)
-        self.net = dense(frames.shape[1], 2 * _WIDTH, _WIDTH)
+        self.net = mlp(frames.shape[1], 2 * _WIDTH, _WIDTH)
 
     def forward(self, frames: Tensor) -> Tensor:
         return F.silu(self.net(self.standardizer.encode(frames)))
 
 
-def judge_for(data: Dataset, train: Tensor, steps: int, folder: Path, device: str) -> Judge:
+def judge_for(data: Dataset, steps: int, folder: Path, device: str) -> Judge:
     """Train a judge of the data's factors, or reuse the one that the run folder keeps for them."""
-    labels = torch.stack(list(data.factors.values()), 1)[train]
-    facts = data.facts() | {"labels": zlib.crc32(labels.numpy().tobytes()), "steps": steps}
-    facts["dynamic"] = [name in data.dynamic for name in data.factors]
-    out = folder / f"judge-{zlib.crc32(repr(facts).encode()):08x}"
-    if processes.rank() == 0:
-        out.mkdir(parents=True, exist_ok=True)
-    with training_run(TrainOptions(out=out, resume=True, device=device), "judge") as run:
+    train = data.split.train
+    labels = files.checksum(train, *(values[train] for values in data.factors.values()))
+    sides = [name in data.dynamic for name in data.factors]
+    facts = data.facts() | {"labels": labels, "steps": steps, "dynamic": sides}
+    facts.pop("groups", None)
+    out = folder / f"judge-{files.checksum(repr(facts).encode()):08x}"
+    options = TrainOptions(out=out, resume=True, device=device)
+    with training_run(options, "judge", alone=True) as run:
         judge = Judge(data)
         run.write_config(model={"factors": judge.factors}, data=facts)
         for name, side in judge.sides.items():

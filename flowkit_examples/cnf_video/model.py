@@ -3,22 +3,23 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from flowkit_examples.cnf_video.baselines import BASELINES, DSVAE, DynamicPrior
-from flowkit_examples.cnf_video.codecs import (
+from flowkit.flows import frame_mask
+from flowkit_examples.cnf_video.parts.baselines import BASELINES, DSVAE, DynamicPrior
+from flowkit_examples.cnf_video.parts.codecs import (
     Codec,
     ImageAutoencoder,
     SpectrumAutoencoder,
     Standardizer,
     WarpingAutoencoder,
 )
-from flowkit_examples.cnf_video.codes import ContrastedFlow, ShuffledFlow, StaticDynamicFlow
-from flowkit_examples.cnf_video.format1 import CentringAutoencoder
-from flowkit_examples.cnf_video.padding import real_frames
-from flowkit_examples.cnf_video.priors import MotionPrior, WhitePrior
+from flowkit_examples.cnf_video.parts.codes import ContrastedFlow, ShuffledFlow, StaticDynamicFlow
+from flowkit_examples.cnf_video.parts.format1 import CentringAutoencoder
+from flowkit_examples.cnf_video.parts.priors import MotionPrior, WhitePrior
 from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.data.read.kinds import Kind
 from flowkit_examples.errors import InputError
@@ -129,13 +130,15 @@ class VideoModel(nn.Module):
 
         Here f is the median of the frames' own estimates, which one odd frame cannot move.
         """
+        return self._log_prob(self._latents(videos, lengths), lengths)
+
+    def _log_prob(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         if isinstance(self.codes, DSVAE):
             raise InputError(
                 f"expected a flow, but this run is a {self.config.recipe.model}, which has no "
                 "density of frames; train with --model flow"
             )
-        x = self._latents(videos, lengths)
-        real = real_frames(x, lengths)
+        real = frame_mask(x, lengths)
         static = self.codes.steady_static(x, lengths)
         dynamic, logdet, _ = self.codes.flow.transform.forward_frames(x, static, lengths=lengths)
         return (self.motion_prior.frame_log_prob(dynamic) + logdet).where(real, 0.0)
@@ -171,9 +174,11 @@ def load(run_folder: str | Path) -> VideoModel:
         >>> load(video_run).size
         8
     """
-    folder = RunFolder(run_folder, APPLICATION)
-    model = folder.load_model(lambda stored: VideoModel(from_stored(ModelConfig, stored)))
-    return model.requires_grad_(False)
+    return RunFolder(run_folder, APPLICATION).load_model(build).requires_grad_(False)
+
+
+def build(stored: dict[str, Any]) -> VideoModel:
+    return VideoModel(from_stored(ModelConfig, stored))
 
 
 def _codec(config: ModelConfig) -> tuple[Codec, int]:
@@ -191,7 +196,7 @@ def _codec(config: ModelConfig) -> tuple[Codec, int]:
 
 def _each_frame(apply: Callable[[Tensor], Tensor], x: Tensor, lengths: Tensor | None) -> Tensor:
     """Apply a codec to the real frames, a few at a time and with autocast off; padding gives 0."""
-    real = real_frames(x, lengths)
+    real = frame_mask(x, lengths)
     with torch.autocast(x.device.type, enabled=False):
         results = torch.cat([apply(part) for part in x[real].split(256)])
     return results.new_zeros(*real.shape, *results.shape[1:]).index_put_((real,), results)

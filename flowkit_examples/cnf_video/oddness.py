@@ -4,30 +4,25 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from flowkit_examples.cnf_video.dataset import Dataset
+from flowkit_examples.cnf_video.data import Dataset
 from flowkit_examples.cnf_video.model import VideoModel
 
 PLOTTED = 8
 
-_WINDOWS_AT_ONCE = 32
+_LONGEST_WINDOW = 32
+_WINDOWS_AT_ONCE = 256
 
 
 def frame_scores(model: VideoModel, data: Dataset, clip: int) -> Tensor:
-    """Score a recording in half-overlapping windows as long as the clips that the model knows.
+    """Score each frame of a recording in the window that ends with it, so that all are alike.
 
-    Each frame takes its score from the window in which it has the most past.
+    The first frames have less of a past, and so are also read backwards, and keep the better score.
     """
-    length = int(data.lengths[clip])
-    window = min(model.config.frames, length)
-    starts = torch.tensor([*range(0, length - window, max(window // 2, 1)), length - window])
-    scores, done = torch.empty(length), 0
-    for group in starts.split(_WINDOWS_AT_ONCE):
-        indices = data.starts[clip] + group[:, None] + torch.arange(window)
-        videos = data.frames(indices.flatten()).unflatten(0, indices.shape)
-        for start, row in zip(group.tolist(), model.frame_log_prob(videos), strict=True):
-            scores[done : start + window] = row[done - start :]
-            done = start + window
-    return scores
+    x = data.map_frames(model.codec.encode, torch.tensor([clip]))
+    windows = x.unfold(0, min(model.config.frames, _LONGEST_WINDOW, len(x)), 1).mT
+    ends = torch.cat([model._log_prob(part)[:, -1] for part in windows.split(_WINDOWS_AT_ONCE)])
+    forwards, backwards = model._log_prob(torch.stack([windows[0], windows[0].flip(0)]))
+    return torch.cat([forwards.maximum(backwards.flip(0))[:-1], ends])
 
 
 def plot_scores(scores: dict[str, Tensor]) -> Figure:

@@ -1,57 +1,66 @@
-"""What every subcommand that uses a finished run shares."""
+"""A finished run's model and data, for the subcommands that use them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
-from tyro.conf import Positional
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from flowkit_examples.cnf_video.dataset import BUILT_IN, Dataset, Reading, open_dataset
-from flowkit_examples.cnf_video.model import APPLICATION, VideoModel, load
-from flowkit_examples.cnf_video.train import Train
-from flowkit_examples.training.folder import RunFolder
-from flowkit_examples.training.options import from_stored
+from flowkit_examples.cnf_video.data import Dataset, open_dataset
+from flowkit_examples.cnf_video.recipe import BUILT_IN, Train
+from flowkit_examples.cnf_video.training import VIDEO
+from flowkit_examples.command import OnData
+
+_KEPT = ("fps", "crop")
+
+
+class _Remote:
+    """A module on a device, whose methods take and give tensors on the CPU, where the data is."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self.module, self.device = module, device
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.module, name)
+        if isinstance(found, nn.Module):
+            return _Remote(found, self.device)
+        return self._sending(found) if callable(found) else found
+
+    def _sending(self, method: Callable) -> Callable:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = tree_map_only(Tensor, lambda x: x.to(self.device), (args, kwargs))
+            return tree_map_only(Tensor, Tensor.cpu, method(*args, **kwargs))
+
+        return call
 
 
 @dataclass(frozen=True, kw_only=True)
-class UsesRun:
-    folder: Positional[Path]
-    """The run folder that train wrote."""
+class UsesRun(OnData):
+    application = VIDEO
+
     data: str | None = None
     """A built-in name or a path, read as in training; by default the run's own test clips."""
     layout: str | None = None
     """The axes of an array, such as NTHWC or TNHW; by default they are inferred."""
-    skip_damaged: bool = False
-    """Leave out damaged files, naming each, instead of stopping."""
-    overwrite: bool = False
-    """Replace --out if it exists."""
 
     @cached_property
-    def model(self) -> VideoModel:
-        return load(self.folder)
+    def model(self) -> Any:
+        return _Remote(super().model, self.target)
 
-    @cached_property
-    def trained(self) -> Train:
-        folder = RunFolder(self.folder, APPLICATION)
-        with folder.reading("config.json"):
-            return from_stored(Train, folder.config()["options"])
+    def flags(self, data: str | None) -> Train:
+        return self.flags_for(data, *_KEPT)
 
-    def read(self, data: str | None, frames: int | None) -> tuple[Dataset, Tensor]:
-        """Open the data as the model needs it, and say which of its clips are meant."""
-        config, trained = self.model.config, self.trained
-        own = data is None
-        name = trained.data if data is None else data
-        reading = Reading(
-            frames=config.frames if own or (name in BUILT_IN and not frames) else frames,
-            fps=trained.fps,
-            crop=trained.crop,
-            layout=self.layout or (trained.layout if own else None),
-            skip_damaged=self.skip_damaged or (own and trained.skip_damaged),
-        )
-        known = {} if own else {"step_shape": config.step_shape, "columns": config.columns}
-        dataset = open_dataset(name, reading, config.shape, **known)
-        dataset.check_fits(config.kind, config.shape, name)
-        held_out = own or name in BUILT_IN
-        return dataset, dataset.split()[1] if held_out else torch.arange(len(dataset.lengths))
+    def read(self, data: str | None, frames: int | None) -> Dataset:
+        """Open the data as the model needs it. The clips that are meant are its test side."""
+        flags, config = self.flags(data), self.model.config
+        held_out = data is None or data in BUILT_IN
+        if data is None or (held_out and not frames):
+            frames = config.frames
+        dataset = open_dataset(replace(flags, frames=frames), config)
+        if held_out:
+            stored = self.is_own(data) and self.stored.stored_split(dataset.clips.names)
+            dataset.split = stored or dataset.fixed_split()
+        return dataset

@@ -1,76 +1,65 @@
-"""A finished run's pictures and ``report.html``."""
+"""A finished run's pictures, for ``report.html``."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flowkit_examples.cnf_video.dataset import Dataset
+from flowkit_examples.cnf_video.data import Dataset
 from flowkit_examples.cnf_video.model import VideoModel
-from flowkit_examples.cnf_video.score_tables import score_tables
 from flowkit_examples.cnf_video.trivial import trivial_swaps
 from flowkit_examples.cnf_video.views import Viewer
 from flowkit_examples.training import pictures
 from flowkit_examples.training.report import Report
-from flowkit_examples.training.run import Run
 
 _SHOWN = 6
 _UNSEEN = "The clips below were held out from training."
-_ALL_SEEN = "There were too few clips to hold any out, so these are the training clips."
+_ALL_SEEN = "No clip was held out, so these are the training clips."
 
 
 @torch.no_grad()
-def write_report(
-    run: Run, model: VideoModel, data: Dataset, test: Tensor, scores: dict[str, Any]
-) -> Path:
-    viewer, folder = Viewer(model, data.clips.fps), run.path
-    clips = data.varied(test, _SHOWN)
+def add_pictures(report: Report, model: VideoModel, data: Dataset, scores: dict[str, Any]) -> None:
+    viewer, clips = Viewer(model, data.clips.fps), data.varied(data.split.test, _SHOWN)
     batch = data.batch(clips)
-    seen = _ALL_SEEN if len(test) == len(data.lengths) else _UNSEEN
-    frame = " × ".join(map(str, model.config.shape))
-    report = Report(
-        "What stays and what moves",
-        f"{Path(run.options.data).absolute().name}: {len(data.lengths):,} clips of up to "
-        f"{model.config.frames} frames, each of {frame} values. A clip is split into a static "
-        f"code f and a dynamic code λ for each frame. {seen}",
+
+    def add(name: str, heading: str, caption: str, frames: Tensor) -> None:
+        picture = frames if viewer.moving else frames[0]
+        report.picture(name + viewer.suffixes[0], heading, caption, picture, viewer.fps)
+
+    report.title = "What stays and what moves"
+    report.summary = (
+        f"{data.name}: {len(data.lengths):,} clips of up to {model.config.frames} frames, each of "
+        f"{' × '.join(map(str, model.config.shape))} values. A clip is split into a static code f "
+        f"and a dynamic code λ for each frame. {_UNSEEN if data.split.held_out else _ALL_SEEN}"
     )
-    report.picture(
+    add(
+        "swaps",
         "Swaps",
         "Each cell takes f from the real clip at the left of its row, and λ from the real clip at "
         "the top of its column. A row should keep one look, and a column one motion.",
-        viewer.save(folder / f"swaps{viewer.suffixes[0]}", viewer.swap_grid(batch, batch)),
+        viewer.swap_grid(batch, batch),
     )
-    report.picture(
+    add(
+        "trivial",
         "Beside swaps without a model",
         "By row: the clips that give the look; those that give the motion; the model's swap; and "
         "the swaps that exchange the two clips' first frames, their means and their medians.",
-        viewer.save(folder / f"trivial{viewer.suffixes[0]}", _rivals(viewer, data, clips)),
+        _rivals(viewer, data, clips),
     )
-    for table in score_tables(scores):
-        report.table(*table)
-    pictures.save_image(folder / "reconstructions.png", viewer.reconstructions(data, clips[:4]))
     report.picture(
+        "reconstructions.png",
         "Reconstructions",
         "Each real clip is above its reconstruction, with time running to the right.",
-        folder / "reconstructions.png",
+        viewer.reconstructions(data, clips[:4]),
     )
-    report.picture(
+    add(
+        "samples",
         "Samples",
         "By row: real clips; their f with a sampled λ; their λ with a sampled f; both sampled.",
-        viewer.save(folder / f"samples{viewer.suffixes[0]}", _samples(viewer, *batch)),
-    )
-    pictures.save_figure(folder / "losses.png", pictures.plot_history(run.history))
-    report.picture(
-        "Loss curves",
-        "Terms are unweighted, for one frame or one clip. The dotted line marks the weights that "
-        "were kept, which had the lowest loss on validation clips.",
-        folder / "losses.png",
+        _samples(viewer, *batch),
     )
     names = [[index, data.clips.names[clip]] for index, clip in enumerate(clips.tolist(), 1)]
     report.table("Clips shown", "In the order of the rows and columns.", [["", "clip"], *names])
-    report.write(folder / "report.html")
-    return folder / "report.html"
 
 
 def _rivals(viewer: Viewer, data: Dataset, clips: Tensor) -> Tensor:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from flowkit_examples.cnf_video import format1, look
-from flowkit_examples.cnf_video.baselines import CDSVAE, restyled
+from flowkit.flows import frame_mask
 from flowkit_examples.cnf_video.changes import displaced
-from flowkit_examples.cnf_video.codecs import Codec, NoisyAutoencoder, WarpingAutoencoder
-from flowkit_examples.cnf_video.codes import ContrastedFlow
-from flowkit_examples.cnf_video.dataset import Dataset, spread
+from flowkit_examples.cnf_video.data import Dataset, spread
 from flowkit_examples.cnf_video.model import VideoModel
-from flowkit_examples.cnf_video.padding import real_frames
-from flowkit_examples.cnf_video.priors import MotionPrior
+from flowkit_examples.cnf_video.parts import format1, look
+from flowkit_examples.cnf_video.parts.baselines import CDSVAE, restyled
+from flowkit_examples.cnf_video.parts.codecs import Codec, NoisyAutoencoder, WarpingAutoencoder
+from flowkit_examples.cnf_video.parts.codes import ContrastedFlow
+from flowkit_examples.cnf_video.parts.priors import MotionPrior
 from flowkit_examples.cnf_video.takes import Takes
 from flowkit_examples.training.loop import Stage, fit
 from flowkit_examples.training.run import Run
@@ -41,21 +41,9 @@ class Latents(NamedTuple):
         )
 
 
-def train_model(model: VideoModel, data: Dataset, clips: Tensor, run: Run, codec: bool) -> None:
-    """Train on these clips of the data, and leave the model on the CPU."""
-    parts = data.set_aside(clips, model.config.recipe.validation)
-    if codec:
-        train_codec(model, data, *parts, run)
-    latents = encoded(model, data, parts, run)
-    train_codes(model, latents, run)
-    train_motion_prior(model, latents, run)
-    model.cpu().eval()
-
-
-def train_codec(
-    model: VideoModel, data: Dataset, clips: Tensor, held_out: Tensor, run: Run
-) -> None:
+def train_codec(model: VideoModel, data: Dataset, run: Run) -> None:
     codec, recipe, options = model.codec, model.config.recipe, run.options
+    clips, held_out, _ = data.split
     codec.initialize(data.some_frames(clips))
     if not isinstance(codec, NoisyAutoencoder):
         return
@@ -82,7 +70,7 @@ def train_codec(
 
 
 @torch.no_grad()
-def encoded(model: VideoModel, data: Dataset, parts: tuple[Tensor, Tensor], run: Run) -> Latents:
+def encoded(model: VideoModel, data: Dataset, run: Run) -> Latents:
     """Cache the latents of the clips to fit, and of those held out."""
     codec = model.codec.to(run.device)
 
@@ -92,14 +80,15 @@ def encoded(model: VideoModel, data: Dataset, parts: tuple[Tensor, Tensor], run:
             values = torch.cat([values, _restyled_latents(codec, data, clips, run)], 1)
         return Takes.of(values, data, clips, model.config.recipe.take)
 
-    return Latents(takes(parts[0]), takes(parts[1]) if len(parts[1]) else None)
+    fitted, held_out, _ = data.split
+    return Latents(takes(fitted), takes(held_out) if len(held_out) else None)
 
 
 def _restyled_latents(codec: Codec, data: Dataset, clips: Tensor, run: Run) -> Tensor:
     """The latents of a copy of each clip with another look."""
     generator, copies = torch.Generator().manual_seed(run.seed_for("restyle")), []
     for x, lengths in map(data.batch, data.in_groups(clips)):
-        frames = restyled(x, generator)[real_frames(x, lengths)]
+        frames = restyled(x, generator)[frame_mask(x, lengths)]
         copies.append(codec.encode(frames.to(run.device)).cpu())
     return torch.cat(copies)
 
@@ -143,7 +132,7 @@ def train_motion_prior(model: VideoModel, latents: Latents, run: Run) -> None:
     @torch.no_grad()
     def dynamic_codes(takes: Takes) -> Tensor:
         batches = map(takes.batch, torch.arange(len(takes)).split(_AT_ONCE))
-        return torch.cat([codes.encode(*batch)[1][real_frames(*batch)] for batch in batches])
+        return torch.cat([codes.encode(*batch)[1][frame_mask(*batch)] for batch in batches])
 
     steps = min(_flow_steps(model, latents, run), _MOST_MOTION_STEPS)
     stage = _sequence_stage("motion", steps, latents, run)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flowkit_examples.cnf_video.dataset import Batch, Dataset, padded, ranges
+from flowkit_examples.cnf_video.data import Batch, Dataset, padded, ranges
 from flowkit_examples.data.sequences import Clips
 
 

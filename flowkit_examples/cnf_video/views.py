@@ -6,10 +6,9 @@ import matplotlib
 import torch
 from torch import Tensor
 
-from flowkit_examples.cnf_video.codecs import Standardizer
-from flowkit_examples.cnf_video.dataset import Batch, Dataset, spread
+from flowkit.flows import frame_mask
+from flowkit_examples.cnf_video.data import Batch, Dataset, spread
 from flowkit_examples.cnf_video.model import VideoModel
-from flowkit_examples.cnf_video.padding import real_frames
 from flowkit_examples.training import pictures
 
 
@@ -24,12 +23,12 @@ class Viewer:
     def draw(self, batch: Batch, frames: int | None = None) -> Tensor:
         """Draw each clip over ``frames``. A shorter video holds its last frame."""
         x, lengths = batch
-        last = real_frames(x, lengths).sum(1, keepdim=True) - 1
+        last = frame_mask(x, lengths).sum(1, keepdim=True) - 1
         times = torch.arange(frames or x.shape[1])
         held = x[torch.arange(len(x))[:, None], times.minimum(last)]
         if self.moving:
             return held
-        standard = next(m for m in self.model.modules() if isinstance(m, Standardizer)).encode(held)
+        standard = getattr(self.model.codec, "standardizer", self.model.codec).encode(held)
         colours = matplotlib.colormaps["magma"]((0.5 + standard / 6).clamp(0, 1).numpy())
         maps = (
             torch.from_numpy(colours[..., :3])

@@ -6,7 +6,7 @@ from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
 from flowkit_examples import cnf_video
-from flowkit_examples.cnf_video.baselines import BASELINES, Pass, info_nce, mutual_information
+from flowkit_examples.cnf_video.parts.baselines import BASELINES, Pass, info_nce, mutual_information
 from flowkit_examples.cnf_video.recipe import Recipe
 from tests.cnf_video.clips import TINY, command
 from tests.randomness import randomize, seeded

@@ -8,13 +8,12 @@ from torch.testing import assert_close
 from flowkit.flows import ConditionalAffine, RecurrentCoupling
 from flowkit.spatial import warp
 from flowkit_examples import cnf_video
-from flowkit_examples.cnf_video.codecs import ImageAutoencoder, WarpingAutoencoder
-from flowkit_examples.cnf_video.codes import ContrastedFlow, ShuffledFlow
-from flowkit_examples.cnf_video.flags import RecipeFlags
 from flowkit_examples.cnf_video.model import ModelConfig, VideoModel
-from flowkit_examples.cnf_video.perspective import Perspective
-from flowkit_examples.cnf_video.recipe import Recipe
-from flowkit_examples.cnf_video.rhythm import rhythm
+from flowkit_examples.cnf_video.parts.codecs import ImageAutoencoder, WarpingAutoencoder
+from flowkit_examples.cnf_video.parts.codes import ContrastedFlow, ShuffledFlow
+from flowkit_examples.cnf_video.parts.perspective import Perspective
+from flowkit_examples.cnf_video.parts.rhythm import rhythm
+from flowkit_examples.cnf_video.recipe import Recipe, RecipeFlags
 from flowkit_examples.data import read_clips
 from flowkit_examples.data.sets.moving_sprites import MovingSprites, centres
 from tests.randomness import randomize, seeded

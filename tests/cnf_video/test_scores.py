@@ -5,13 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flowkit_examples.cnf_video.dataset import Dataset, Reading, open_dataset
+from flowkit_examples.cnf_video.data import Dataset, open_dataset
+from flowkit_examples.cnf_video.evaluation import swap_scores
 from flowkit_examples.cnf_video.judge import judge_for
-from flowkit_examples.cnf_video.score_tables import format_scores
-from flowkit_examples.cnf_video.scores import swap_scores
+from flowkit_examples.cnf_video.recipe import Train
+from flowkit_examples.cnf_video.tables import score_tables
 from flowkit_examples.cnf_video.trivial import trivial_swaps
 from flowkit_examples.data.sets import sprites
 from flowkit_examples.data.sets.moving_sprites import COLOURS, MovingSprites, centres
+from flowkit_examples.training.report import format_tables
 
 COUNT, FRAMES, SIZE = 300, 3, 32
 
@@ -98,8 +100,9 @@ def test_a_judge_learns_the_order_of_frames_and_is_kept(tmp_path, capsys):
 
     falling = torch.arange(40) // 2 % 2
     data = Dataset(Ramps(), "vectors", {"falling": falling}, ("falling",))
+    data.split = data.split._replace(train=torch.arange(32))
     for _ in range(2):
-        judge = judge_for(data, torch.arange(32), 40, tmp_path, "cpu")
+        judge = judge_for(data, 40, tmp_path, "cpu")
         assert torch.equal(judge(*data.batch(torch.arange(32, 40)))[0].argmax(1), falling[32:])
     assert capsys.readouterr().err.count(" 0/40") == 1
 
@@ -110,7 +113,7 @@ def test_a_judge_near_chance_gets_a_warning_in_place_of_scores():
     scores = swap_scores(cheat, data, torch.arange(COUNT), lambda x, _: [torch.randn(len(x), 6)])
     colour = scores["factors"]["colour"]
     assert colour["follows_static"] is colour["trivial"] is colour["kept"] is None
-    printed = format_scores(scores | {"elbo_per_frame": 0, "round_trip": 0})
+    printed = format_tables(score_tables(scores | {"elbo_per_frame": 0, "round_trip": 0}))
     assert "Warning" in printed and "follows f" not in printed
 
 
@@ -129,11 +132,9 @@ def test_a_judge_does_not_know_a_skeleton_by_where_it_stood(tmp_path):
     points[..., 2] += 0.2 * who[:, None]
     steps = points.repeat(4, 0) + rng.normal(0, 0.02, (256, 4, 3))
     np.savez(tmp_path / "a.npz", points=steps, offsets=np.arange(65) * 4)
-    data = open_dataset(str(tmp_path / "a.npz"), Reading())
+    data = open_dataset(Train(data=str(tmp_path / "a.npz")))
     data.factors["who"] = torch.from_numpy(who)
-    judge, (x, _) = (
-        judge_for(data, torch.arange(48), 150, tmp_path, "cpu"),
-        data.batch(torch.arange(48, 64)),
-    )
+    data.split = data.split._replace(train=torch.arange(48))
+    judge, x = judge_for(data, 150, tmp_path, "cpu"), data.batch(torch.arange(48, 64))[0]
     x[..., 2::3] = 0.2 - x[..., 2::3]
     assert judge(x, None)[0].argmax(1).tolist() == who[48:].tolist()

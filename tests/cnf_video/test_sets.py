@@ -5,7 +5,8 @@ import pytest
 import torch
 from PIL import Image
 
-from flowkit_examples.cnf_video.dataset import Reading, open_dataset
+from flowkit_examples.cnf_video.data import open_dataset
+from flowkit_examples.cnf_video.recipe import Train
 from flowkit_examples.data.sets.lpc import PARTS
 from flowkit_examples.errors import InputError
 
@@ -16,7 +17,7 @@ def test_mpi3d_clips_show_their_own_factors_and_tracks(tmp_path, save):
     rows = np.arange(1_036_800)
     images = np.stack([rows >> 16, rows >> 8, rows], -1).astype(np.uint8)
     save(tmp_path / "real", images[:, None, None])
-    data = open_dataset(str(next(tmp_path.iterdir())), Reading(frames=6))
+    data = open_dataset(Train(data=str(next(tmp_path.iterdir())), frames=6))
     pixels = (255 * data.batch(torch.arange(500))[0].flatten(2)).round().long().numpy()
     found = np.unravel_index(pixels @ [2**16, 2**8, 1], (6, 6, 2, 3, 3, 40, 40))
     for values, factor in zip(found[:5], data.factors.values(), strict=True):
@@ -43,17 +44,19 @@ def sheets(tmp_path):
 
 
 def test_lpc_clips_come_from_the_right_cells_of_the_right_sheets(sheets):
-    data = open_dataset(str(sheets), Reading())
+    data = open_dataset(Train(data=str(sheets)))
     clip = data.clips.names.index("character 5203 right slash")
     frames = (255 * data.batch(torch.tensor([clip]))[0][0]).round()
     assert frames[0, 0, 0, :5].tolist() == [5, 2, 0, 3, 1]
     assert frames[:, 1:, 0, 0].tolist() == [[15, column] for column in (0, 1, 2, 3, 4, 5, 4, 0)]
     assert frames[0, 0, 1, 0] == 4
-    train, test = ({data.clips.sources[i] for i in part.tolist()} for part in data.split())
+    train, test = (
+        {data.clips.sources[i] for i in part.tolist()} for part in data.fixed_split()[::2]
+    )
     assert (len(train), len(test), train & test) == (1000, 296, set())
 
 
 def test_a_sheet_of_another_size_is_named(sheets):
     Image.new("RGBA", (64, 64)).save(sheets / "hair" / "2.png")
     with pytest.raises(InputError, match=r"hair.2\.png has 64×64"):
-        open_dataset(str(sheets), Reading())
+        open_dataset(Train(data=str(sheets)))

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flowkit_examples.cnf_video.dataset import Reading, open_dataset
+from flowkit_examples.cnf_video.data import open_dataset
+from flowkit_examples.cnf_video.recipe import Train
 from flowkit_examples.cnf_video.takes import Takes
 from tests.randomness import seeded
 
@@ -23,7 +24,10 @@ def test_windows_start_anywhere_in_a_take_and_never_leave_it(tmp_path):
     """Clip 2 is held out, the second recording starts at 100, and a take joins three clips."""
     for start, length in (0, 28), (100, 8):
         np.save(tmp_path / f"{start}.npy", start + np.arange(length, dtype="f4")[:, None])
-    data, clips = open_dataset(str(tmp_path), Reading(frames=4)), torch.tensor([0, 1, *range(3, 9)])
+    data, clips = (
+        open_dataset(Train(data=str(tmp_path), frames=4)),
+        torch.tensor([0, 1, *range(3, 9)]),
+    )
     takes = Takes.of(data.map_frames(lambda x: x, clips), data, clips, most=3)
     windows, _ = takes.windows(torch.arange(8).repeat(200), seeded())
     assert (windows.diff(dim=1) == 1).all()

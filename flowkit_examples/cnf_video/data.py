@@ -1,55 +1,32 @@
 """What ``--data`` names, as batches of padded clips."""
 
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from flowkit_examples.data import read_clips
+from flowkit_examples import files
+from flowkit_examples.cnf_video.model import ModelConfig
+from flowkit_examples.cnf_video.recipe import BUILT_IN, Train
+from flowkit_examples.data import Clips, read_clips
 from flowkit_examples.data.read.audio import read_spectrograms
 from flowkit_examples.data.read.kinds import Kind, kind_of
 from flowkit_examples.data.read.labels import read_classes, read_labels
 from flowkit_examples.data.read.vectors import read_vectors
-from flowkit_examples.data.sequences import Clips
 from flowkit_examples.data.sets.lpc import LpcSprites, holds_sheets
 from flowkit_examples.data.sets.moving_sprites import MovingSprites
 from flowkit_examples.data.sets.mpi3d import ArmClips, find_mpi3d
-from flowkit_examples.data.split import split
+from flowkit_examples.data.split import Split, by_position
 from flowkit_examples.errors import InputError
 
-BUILT_IN = ("s-dsprites", "c-dsprites")
-
-Crop = Literal["center", "pad", "stretch", "none"]
 Batch = tuple[Tensor, Tensor | None]
 """Right-padded sequences, and their lengths unless all are whole."""
 
 _PROCEDURAL_CLIPS = 10_000
-_LEAST_TO_VALIDATE = 10
 _VALUES_AT_ONCE = 2**19
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How files become clips."""
-
-    size: int | None = None
-    """The side of a frame: by default 64, or 32 for a built-in set. Frames are never enlarged."""
-    frames: int | None = None
-    """The length of a clip. By default videos of over 32 frames are cut into clips of 8, and
-    other sequences of over 256 frames into clips of 64."""
-    fps: float | None = None
-    """The frame rate to read video at; by default each file's own."""
-    crop: Crop = "center"
-    """How a picture is made square: keep its middle, add black bars, or distort it. With none it
-    keeps its shape, and --size is its longer side."""
-    layout: str | None = None
-    """The axes of an array, such as NTHWC or TNHW; by default they are inferred."""
-    skip_damaged: bool = False
-    """Leave out damaged files, naming each, instead of stopping."""
 
 
 @dataclass
@@ -63,10 +40,13 @@ class Dataset:
     test_fraction: float = 0.2
     groups: Tensor | None = None
     """Each clip's group, if the user knows which clips share their static factors."""
+    name: str = ""
 
     def __post_init__(self) -> None:
         self.lengths = torch.tensor(self.clips.lengths)
         self.starts = self.lengths.cumsum(0) - self.lengths
+        every = torch.arange(len(self.lengths))
+        self.split = Split(every, every[:0], every)
 
     @property
     def axes(self) -> int:
@@ -74,18 +54,9 @@ class Dataset:
         step = self.clips.step_shape if isinstance(self.clips, Clips) else ()
         return step[1] if len(step) == 2 and step[1] in (2, 3) else 0
 
-    def split(self) -> tuple[Tensor, Tensor]:
-        """The clips for training and for testing. The split is the same for every seed."""
-        train, test = split(self.clips.sources, test_fraction=self.test_fraction)
-        return torch.tensor(train), torch.tensor(test)
-
-    def set_aside(self, clips: Tensor, share: float) -> tuple[Tensor, Tensor]:
-        """Split training clips into those to fit and those to validate on, which may be none."""
-        if not share or len(clips) < _LEAST_TO_VALIDATE:
-            return clips, clips[:0]
-        sources = [self.clips.sources[clip] for clip in clips.tolist()]
-        fitted, held_out = split(sources, test_fraction=share, seed=1)
-        return clips[fitted], clips[held_out]
+    def fixed_split(self, validation: float = 0.0) -> Split:
+        """The split of a set that never changes, which is the same for every seed."""
+        return by_position(self.clips.sources, test=self.test_fraction, validation=validation)
 
     def frames(self, indices: Tensor) -> Tensor:
         """Single frames as floats, counted through all the clips in order."""
@@ -134,45 +105,34 @@ class Dataset:
         return clips[ranked.argsort(stable=True)[:count]]
 
     def facts(self) -> dict[str, Any]:
-        """Enough to tell that a resumed run has other data."""
         total = int(self.lengths.sum())
-        some = self.frames(spread(total, 64))
-        checksum = zlib.crc32(some.numpy().tobytes(), zlib.crc32(self.lengths.numpy().tobytes()))
-        return {"clips": len(self.lengths), "frames": total, "checksum": checksum}
+        # What is drawn by a program cannot have one clip replaced, so a few frames tell it.
+        content = getattr(self.clips, "checksum", None)
+        content = content or files.checksum(self.lengths, self.frames(spread(total, 64)))
+        facts = {"clips": len(self.lengths), "frames": total, "content": content}
+        return facts if self.groups is None else facts | {"groups": files.checksum(self.groups)}
 
-    def group_facts(self) -> dict[str, int]:
-        return {} if self.groups is None else {"groups": zlib.crc32(self.groups.numpy().tobytes())}
-
-    def check_fits(self, kind: Kind, shape: tuple[int, ...], name: str) -> None:
-        if (self.kind, self.clips.shape) != (kind, shape):
-            raise InputError(
-                f"expected {kind} with frames of shape {shape}, as in training, but "
-                f"{name} is {self.kind} with {self.clips.shape}"
-            )
-
-    def label(self, path: Path) -> None:
-        """Take the factors from a table of classes by file name."""
-        for name, values in read_labels(path, self.clips.sources).items():
+    def label(self, flags: Train) -> None:
+        """Take the factors from ``--labels``, and from ``--dynamic`` which describe the motion."""
+        labels = read_labels(flags.labels, self.clips.sources, flags) if flags.labels else {}
+        for name, values in labels.items():
             if values.dtype.kind == "f" or values.max() == 0:
                 got = "fractions" if values.dtype.kind == "f" else "one class"
                 raise InputError(
-                    f"expected two classes or more in column {name!r} of {path}, got {got}; "
-                    "remove the column, or group its values into classes"
+                    f"expected two classes or more in column {name!r} of {flags.labels}, got "
+                    f"{got}; remove the column, or group its values into classes"
                 )
             self.factors[name] = torch.from_numpy(values)
-
-    def group(self, groups: str) -> None:
-        """Take the groups from each clip's top folder, or from a table laid out like labels."""
-        sources = self.clips.sources
-        if groups != "folders":
-            names = read_classes(groups, sources, remedy="keep only the column of groups")
-        elif loose := [source for source in sources if "/" not in source]:
+        if unknown := [name for name in flags.dynamic if name not in self.factors]:
             raise InputError(
-                f"expected each recording inside a folder for its group, but {loose[0]!r} is not; "
-                "move it into one, or give --groups a table"
+                f"expected --dynamic to name columns of --labels ({', '.join(self.factors)}), "
+                f"got {unknown[0]!r}"
             )
-        else:
-            names = [source.split("/")[0] for source in sources]
+        self.dynamic += flags.dynamic
+
+    def group(self, flags: Train) -> None:
+        remedy = "keep only the column of groups"
+        names = read_classes(str(flags.groups), self.clips.sources, remedy=remedy, flags=flags)
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         if len(numbers) == 1:
             raise InputError(
@@ -185,49 +145,56 @@ class Dataset:
         return max(min(_VALUES_AT_ONCE // torch.Size(self.clips.shape).numel(), 4096), 1)
 
 
-def open_dataset(
-    data: str, reading: Reading, like: Sequence[int] | None = None, **of_vectors: Any
-) -> Dataset:
-    """Open a built-in set or a path, for training or for a model whose frames are ``like``.
+def open_dataset(flags: Train, like: ModelConfig | None = None) -> Dataset:
+    """Open a built-in set or a path, for training or for a model that is ``like`` this."""
+    data = _open(flags, like)
+    if like and (data.kind, data.clips.shape) != (like.kind, like.shape):
+        raise InputError(
+            f"expected {like.kind} with frames of shape {like.shape}, as in training, but "
+            f"{flags.data} is {data.kind} with {data.clips.shape}"
+        )
+    data.name = Path(flags.data).absolute().name
+    return data
 
-    ``of_vectors`` are the ``step_shape`` and ``columns`` that such a model was trained on.
-    """
-    size = like[-1] if like else reading.size
-    if data in BUILT_IN:
-        causal = data == "c-dsprites"
-        clips = MovingSprites(_PROCEDURAL_CLIPS, reading.frames or 8, size or 32, causal)
+
+def _open(flags: Train, like: ModelConfig | None) -> Dataset:
+    path, size = Path(flags.data), like.shape[-1] if like else flags.size
+    if flags.data in BUILT_IN:
+        causal = flags.data == "c-dsprites"
+        clips = MovingSprites(_PROCEDURAL_CLIPS, flags.frames or 8, size or 32, causal)
         return Dataset(clips, "video", dict(clips.factors))
-    if not data or not Path(data).exists():
+    if not flags.data or not path.exists():
         raise InputError(
             f"expected --data to be a file, a folder or one of {', '.join(BUILT_IN)}, "
-            f"but {data or repr(data)} does not exist"
+            f"but {flags.data or repr(flags.data)} does not exist"
         )
-    if holds_sheets(Path(data)):
-        cast = LpcSprites(Path(data), size or 64)
+    if holds_sheets(path):
+        cast = LpcSprites(path, size or 64)
         return Dataset(cast, "video", dict(cast.factors), cast.dynamic, cast.test_fraction)
-    if stored := find_mpi3d(Path(data)):
-        arm = ArmClips(stored, _PROCEDURAL_CLIPS, reading.frames or 8, size or 64)
+    if stored := find_mpi3d(path):
+        arm = ArmClips(stored, _PROCEDURAL_CLIPS, flags.frames or 8, size or 64)
         return Dataset(arm, "video", dict(arm.factors))
-    kind = "video" if like and len(like) == 3 else kind_of(data, layout=reading.layout)
-    common: dict[str, Any] = {"frames": reading.frames, "skip_damaged": reading.skip_damaged}
+    kind = "video" if like and like.kind == "video" else kind_of(path, layout=flags.layout)
+    asked: dict[str, Any] = {"frames": flags.frames, "skip_damaged": flags.skip_damaged}
     if kind == "audio":
-        return Dataset(read_spectrograms(data, **common), kind)
+        return Dataset(read_spectrograms(path, **asked), kind)
     if kind == "vectors":
-        return Dataset(read_vectors(data, layout=reading.layout, **of_vectors, **common), kind)
-    framing: dict[str, Any] = {"fps": reading.fps, "crop": reading.crop}
-    if like and len(like) == 3:
-        framing |= {"channels": like[0], "size": tuple(like[1:])}
+        asked |= {"step_shape": like.step_shape, "columns": like.columns} if like else {}
+        return Dataset(read_vectors(path, layout=flags.layout, flags=flags, **asked), kind)
+    asked |= {"fps": flags.fps, "crop": flags.crop, "layout": flags.layout}
+    if like and like.kind == "video":
+        asked |= {"channels": like.shape[0], "size": like.shape[1:]}
     else:
-        framing |= {"enlarge": False, "size": size or 64}
-    return Dataset(read_clips(data, layout=reading.layout, **framing, **common), kind)
+        asked |= {"enlarge": False, "size": flags.size or 64}
+    return Dataset(read_clips(path, **asked), kind)
 
 
-def open_for_training(data: str, reading: Reading, like: Sequence[int] | None = None) -> Dataset:
+def open_for_training(flags: Train, like: ModelConfig | None = None) -> Dataset:
     """Open the data, cutting long recordings into clips unless the user chose a length."""
-    dataset = open_dataset(data, reading, like)
+    dataset = open_dataset(flags, like)
     longest, cut = (32, 8) if dataset.kind == "video" else (256, 64)
-    if reading.frames is None and dataset.lengths.max() > longest:
-        return open_dataset(data, replace(reading, frames=cut), like)
+    if flags.frames is None and dataset.lengths.max() > longest:
+        return open_dataset(replace(flags, frames=cut), like)
     return dataset
 
 

@@ -7,17 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Distribution, Normal
 
-from flowkit.flows import (
-    FlowPrior,
-)
+from flowkit.flows import FlowPrior, frame_mask
 from flowkit.losses import agreement_penalty, elbo, gaussian_log_likelihood, kl, warmup
-from flowkit.posteriors import AggregatedEncoder
-from flowkit_examples.cnf_video.codecs import with_noise
-from flowkit_examples.cnf_video.layers import conditional_flow
-from flowkit_examples.cnf_video.look import LookEncoder, look_net
-from flowkit_examples.cnf_video.padding import real_frames, time_mean, time_median
+from flowkit.posteriors import AggregatedEncoder, sample_gaussian
+from flowkit_examples.cnf_video.parts.layers import conditional_flow
+from flowkit_examples.cnf_video.parts.look import LookEncoder, look_net
+from flowkit_examples.cnf_video.parts.padding import per_frame, time_mean, time_median
+from flowkit_examples.cnf_video.parts.priors import white_log_prob
+from flowkit_examples.cnf_video.parts.rhythm import RhythmPrior
 from flowkit_examples.cnf_video.recipe import Recipe
-from flowkit_examples.cnf_video.rhythm import RhythmPrior
 from flowkit_examples.training.loop import Loss
 
 _CYCLE_NOISE = 0.2  # So that a swap cannot pass by a detail that only the look encoder sees.
@@ -43,7 +41,7 @@ class StaticDynamicFlow(nn.Module):
         raise NotImplementedError
 
     def initialize(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> None:
-        noisy = with_noise(x, self.recipe.noise, generator)
+        noisy = sample_gaussian(x, self.recipe.noise, generator=generator)
         self.flow.initialize(noisy, self.posterior(x, lengths).mean, lengths=lengths)
 
     def encode(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -56,8 +54,8 @@ class StaticDynamicFlow(nn.Module):
     def bound(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> Tensor:
         """A true ELBO of the noisy latents, ``(B,)``, from one sample of the posterior."""
         q = self.posterior(x, lengths)
-        static = with_noise(q.mean, q.stddev, generator)
-        noisy = with_noise(x, self.recipe.noise, generator)
+        static = sample_gaussian(q.mean, q.stddev, generator=generator)
+        noisy = sample_gaussian(x, self.recipe.noise, generator=generator)
         log_likelihood = self._evidence(noisy, static, lengths, generator)
         return elbo(log_likelihood, kl(q, self.prior, generator=generator)).bound
 
@@ -88,7 +86,7 @@ class ContrastedFlow(StaticDynamicFlow):
 
     def steady_static(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         looks = self.static_encoder.frames(x)
-        return self.radius * F.normalize(time_median(looks, real_frames(x, lengths)))
+        return self.radius * F.normalize(time_median(looks, frame_mask(x, lengths)))
 
     def loss(
         self,
@@ -100,24 +98,25 @@ class ContrastedFlow(StaticDynamicFlow):
         generator: torch.Generator,
     ) -> Loss:
         """Explain windows ``x`` by the f of other frames, ``(B, N, D)``, that share their look."""
-        q, real = self.posterior(same_look, None), real_frames(x, lengths)
-        static = with_noise(q.mean, q.stddev, generator)
-        noisy = with_noise(x, self.recipe.noise, generator)
+        q, real = self.posterior(same_look, None), frame_mask(x, lengths)
+        static = sample_gaussian(q.mean, q.stddev, generator=generator)
+        noisy = sample_gaussian(x, self.recipe.noise, generator=generator)
         dynamic, logdet, _ = self.flow.transform.forward_frames(noisy, static)
-        energy = (dynamic.square().sum(-1) + self.features * math.log(2 * math.pi)) / 2
-        log_likelihood = time_mean(logdet - energy, real)
+        log_likelihood = time_mean(logdet + white_log_prob(dynamic), real)
         static_kl = kl(q, self.prior, generator=generator)  # Only the prior learns from it.
 
         donors = q.mean.roll(1, 0)
         swapped = self.flow.decode(dynamic, donors)
         change = swapped - noisy
         unevenness = time_mean((change - time_mean(change, real)[:, None]).square().sum(-1), real)
-        looks = self.static_encoder.frames(with_noise(swapped, _CYCLE_NOISE, generator))
+        looks = self.static_encoder.frames(
+            sample_gaussian(swapped, _CYCLE_NOISE, generator=generator)
+        )
         look_error = 1 - (time_mean(looks, real) * donors).sum(1) / self.radius
 
         penalties = self.recipe.evenness * unevenness + self.recipe.cycle * look_error
         return Loss(
-            (penalties - log_likelihood + self.recipe.beta * static_kl / x.shape[1]).mean(),
+            (penalties - log_likelihood + self.recipe.beta * static_kl / real.sum(1)).mean(),
             log_likelihood=log_likelihood,
             static_kl=static_kl,
             unevenness=unevenness,
@@ -144,7 +143,7 @@ class ShuffledFlow(StaticDynamicFlow):
 
     def steady_static(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         estimates = self.static_encoder(x, lengths=lengths).frames.mean
-        return time_median(estimates, real_frames(x, lengths))
+        return time_median(estimates, frame_mask(x, lengths))
 
     def loss(
         self, x: Tensor, lengths: Tensor | None, *, progress: float, generator: torch.Generator
@@ -152,7 +151,7 @@ class ShuffledFlow(StaticDynamicFlow):
         """The paper's equation 12, with the rhythm and the agreement penalty, for each frame."""
         posterior = self.static_encoder(x, lengths=lengths)
         shuffled = posterior.rsample_shuffled(generator=generator)
-        noisy = with_noise(x, self.recipe.noise, generator)
+        noisy = sample_gaussian(x, self.recipe.noise, generator=generator)
         log_likelihood = self._log_likelihood(noisy, shuffled, lengths, generator)
         static_kl = kl(posterior.aggregate, self.prior, generator=generator)
         frames, mean = posterior.frames.base_dist, posterior.aggregate.mean
@@ -161,8 +160,9 @@ class ShuffledFlow(StaticDynamicFlow):
         gamma = self.recipe.agreement * warmup(progress, start=0.3, duration=0.4, power=2)
         gamma *= not self.recipe.paper_loss
         objective = elbo(log_likelihood, static_kl, disagreement, beta=(self.recipe.beta, gamma))
-        return Loss(
-            objective.loss / x.shape[1],
+        return per_frame(
+            objective.loss,
+            frame_mask(x, lengths),
             log_likelihood=log_likelihood,
             static_kl=static_kl,
             disagreement=disagreement,
@@ -171,7 +171,7 @@ class ShuffledFlow(StaticDynamicFlow):
     def _evidence(
         self, x: Tensor, static: Tensor, lengths: Tensor | None, generator: torch.Generator
     ) -> Tensor:
-        price = 0 if self.rhythm is None else self.rhythm.price(x, real_frames(x, lengths))
+        price = 0 if self.rhythm is None else self.rhythm.price(x, frame_mask(x, lengths))
         return self._log_likelihood(x, static, lengths, generator) - price
 
     def _log_likelihood(
@@ -179,7 +179,7 @@ class ShuffledFlow(StaticDynamicFlow):
     ) -> Tensor:
         if self.rhythm is None:
             return self.flow.log_prob(x, static, lengths=lengths)
-        real = real_frames(x, lengths)
+        real = frame_mask(x, lengths)
         mean = self.rhythm(x, real, generator)
         # The layers are causal, so the padding changes no real frame, and needs no packed LSTM.
         dynamic, logdet, _ = self.flow.transform.forward_frames(x, static)

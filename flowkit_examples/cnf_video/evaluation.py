@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flowkit.flows import frame_mask
 from flowkit.metrics import judge_scores, probe_accuracy
 from flowkit_examples.cnf_video.changes import changed
-from flowkit_examples.cnf_video.dataset import Batch, Dataset, padded, spread
+from flowkit_examples.cnf_video.data import Batch, Dataset, padded, spread
 from flowkit_examples.cnf_video.judge import Judge
 from flowkit_examples.cnf_video.model import VideoModel
-from flowkit_examples.cnf_video.padding import real_frames
 from flowkit_examples.cnf_video.tracks import track_scores
 from flowkit_examples.cnf_video.trivial import SUMMARIES, trivial_swaps
 from flowkit_examples.data.sets.moving_sprites import MovingSprites, centres
@@ -22,6 +22,13 @@ MAX_CLIPS = 1000
 _MIN_CLIPS_TO_PROBE = 20
 # A judge must get this far from always naming the commonest class towards never being wrong.
 _LEAST_SKILL = 0.25
+
+
+def all_scores(
+    model: VideoModel, data: Dataset, judge: Judge | None, seed: int = 0
+) -> dict[str, Any]:
+    test = data.split.test
+    return swap_scores(model, data, test, judge, seed) | flow_scores(model, data, test)
 
 
 @torch.no_grad()
@@ -82,7 +89,7 @@ def _observe(
     rows = defaultdict(list)
     for group, (static, dynamic), donor, giver in zip(groups, codes, donors, givers, strict=True):
         real, lengths = data.batch(group)
-        mask = real_frames(real, lengths)
+        mask = frame_mask(real, lengths)
         pairs = {"reconstructed": (static, dynamic), "swapped": (donor, dynamic)}
         if generator is not None:
             pairs["new_static"] = model.sample_static(len(group), generator=generator), dynamic

@@ -1,17 +1,9 @@
-"""The real frames of right-padded clips."""
+"""Sorting and averaging the real frames of right-padded clips."""
 
 import torch
 from torch import Tensor
 
-
-def real_frames(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Mark the frames of ``(B, T, ...)`` that are not padding, as ``(B, T)``."""
-    if lengths is None:
-        return x.new_ones(x.shape[:2], dtype=torch.bool)
-    lengths = torch.as_tensor(lengths, device=x.device)
-    if lengths.shape != x.shape[:1]:
-        raise ValueError(f"expected lengths of shape ({len(x)},), got {tuple(lengths.shape)}")
-    return torch.arange(x.shape[1], device=x.device) < lengths[:, None]
+from flowkit_examples.training.loop import Loss
 
 
 def reordered(x: Tensor, keys: Tensor, real: Tensor) -> Tensor:
@@ -30,3 +22,8 @@ def time_median(x: Tensor, real: Tensor) -> Tensor:
     """The lower median of the real frames of ``(B, T, ...)``."""
     padding = ~real.view(*real.shape, *[1] * (x.ndim - 2))
     return x.masked_fill(padding, torch.nan).nanmedian(1).values
+
+
+def per_frame(total: Tensor, real: Tensor, **terms: Tensor) -> Loss:
+    """Turn a loss that is a mean over clips into the mean over their real frames."""
+    return Loss(total * len(real) / real.sum(), real.sum(), **terms)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowkit.spatial import AffineMatrix, warp
-from flowkit_examples.cnf_video.codecs import Codec, ImageAutoencoder
+from flowkit_examples.cnf_video.parts.codecs import Codec, ImageAutoencoder
 
 # Latents are about this much wider than the coordinates of a frame, which run from −1 to 1.
 _SCALE = 4.0

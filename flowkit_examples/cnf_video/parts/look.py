@@ -4,9 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flowkit_examples.cnf_video.codecs import dense, with_noise
-from flowkit_examples.cnf_video.padding import real_frames, time_mean
+from flowkit.flows import frame_mask
+from flowkit.posteriors import sample_gaussian
+from flowkit_examples.cnf_video.parts.padding import time_mean
 from flowkit_examples.training.loop import Loss
+from flowkit_examples.training.networks import mlp
 
 CANDIDATES = 16
 """A frame is paired with the least like it of this many."""
@@ -17,7 +19,7 @@ _NOISE = 0.3  # On the latents, so that a clip cannot be known by a detail.
 
 def look_net(features: int, outputs: int, placed: int) -> nn.Sequential:
     """An MLP that does not see the first ``placed`` latents: a place is no part of a look."""
-    net = dense(features - placed, 128, 128, outputs)
+    net = mlp(features - placed, 128, 128, outputs)
     return net.insert(0, nn.ZeroPad1d((-placed, 0))) if placed else net
 
 
@@ -36,7 +38,7 @@ class LookEncoder(nn.Module):
         return F.normalize(self.net(x).to(x.dtype), dim=-1)
 
     def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
-        return F.normalize(time_mean(self.frames(x), real_frames(x, lengths)))
+        return F.normalize(time_mean(self.frames(x), frame_mask(x, lengths)))
 
     def loss(
         self, frames: Tensor, candidates: Tensor, *, progress: float, generator: torch.Generator
@@ -46,13 +48,13 @@ class LookEncoder(nn.Module):
         Frames that are alike also share what is being done, so the farthest one is taken.
         """
         farthest = (candidates - frames[:, None]).norm(dim=-1).argmax(1)
-        pairs = torch.stack([frames, candidates[torch.arange(len(frames)), farthest]])
-        first, second = self.frames(with_noise(pairs, _NOISE, generator))
+        pairs = torch.stack([frames, candidates.take_along_dim(farthest[:, None, None], 1)[:, 0]])
+        first, second = self.frames(sample_gaussian(pairs, _NOISE, generator=generator))
         error = -(first @ second.T / _TEMPERATURE).log_softmax(1).diagonal()
         return Loss(error.mean(), contrast=error)
 
     @torch.no_grad()
     def calibrate(self, x: Tensor, lengths: Tensor | None) -> None:
-        looks, real = self.frames(x), real_frames(x, lengths)
+        looks, real = self.frames(x), frame_mask(x, lengths)
         offsets = (looks - time_mean(looks, real)[:, None])[real]
         self.scatter.copy_(offsets.square().mean().sqrt().clamp(min=1e-3))

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowkit.losses import bernoulli_log_likelihood, gaussian_log_likelihood
+from flowkit.posteriors import sample_gaussian
 from flowkit.spatial import warp
-from flowkit_examples.cnf_video.perspective import Perspective
+from flowkit_examples.cnf_video.parts.perspective import Perspective
 from flowkit_examples.training.loop import Loss
+from flowkit_examples.training.networks import mlp
 
 # Noise makes neighbouring latents decode alike, and the norm's price stops the encoder from
 # outgrowing the noise.
@@ -69,7 +71,7 @@ class NoisyAutoencoder(Codec):
         raise NotImplementedError
 
     def perturbed(self, latents: Tensor, generator: torch.Generator) -> Tensor:
-        return with_noise(latents, _LATENT_NOISE, generator)
+        return sample_gaussian(latents, _LATENT_NOISE, generator=generator)
 
     def loss(self, frames: Tensor, *, progress: float, generator: torch.Generator) -> Loss:
         latents = self.encode(frames).float()
@@ -92,13 +94,13 @@ class ImageAutoencoder(NoisyAutoencoder):
         self.stride, widths = _PATCH * 2**halvings, [32] + [64] * halvings
         smallest = (widths[-1], *(math.ceil(side / self.stride) for side in shape[1:]))
         self.encoder = nn.Sequential(nn.Conv2d(channels, 32, _PATCH + 2, _PATCH, 1), nn.SiLU())
-        self.decoder = dense(latents, 256, math.prod(smallest))
+        self.decoder = mlp(latents, 256, math.prod(smallest))
         self.decoder.extend([nn.SiLU(), nn.Unflatten(1, smallest)])
         for inputs, outputs in pairwise(widths):
             self.encoder.extend([nn.Conv2d(inputs, outputs, 4, 2, 1), nn.SiLU()])
         for inputs, outputs in pairwise(reversed(widths)):
             self.decoder.extend([nn.ConvTranspose2d(inputs, outputs, 4, 2, 1), nn.SiLU()])
-        self.encoder.extend([nn.Flatten(), *dense(math.prod(smallest), 256, latents)])
+        self.encoder.extend([nn.Flatten(), *mlp(math.prod(smallest), 256, latents)])
         for weight in self.parameters():
             if weight.ndim > 1:
                 weight.data *= 2  # PyTorch's default lets the signal fade with each layer.
@@ -171,8 +173,8 @@ class SpectrumAutoencoder(NoisyAutoencoder):
     def __init__(self, bands: int, latents: int) -> None:
         super().__init__()
         self.standardizer = Standardizer(bands)
-        self.encoder = dense(bands, 256, latents)
-        self.decoder = dense(latents, 256, bands)
+        self.encoder = mlp(bands, 256, latents)
+        self.decoder = mlp(latents, 256, bands)
 
     def initialize(self, frames: Tensor) -> None:
         self.standardizer.initialize(frames)
@@ -185,12 +187,3 @@ class SpectrumAutoencoder(NoisyAutoencoder):
 
     def log_likelihood(self, latents: Tensor, frames: Tensor) -> Tensor:
         return gaussian_log_likelihood(self.decoder(latents), self.standardizer.encode(frames), 0.1)
-
-
-def with_noise(x: Tensor, scale: float | Tensor, generator: torch.Generator | None) -> Tensor:
-    return x + scale * torch.randn(x.shape, dtype=x.dtype, device=x.device, generator=generator)
-
-
-def dense(*widths: int) -> nn.Sequential:
-    layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.SiLU())]
-    return nn.Sequential(*layers[:-1])

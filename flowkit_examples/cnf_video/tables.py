@@ -4,10 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from flowkit_examples.cnf_video.trivial import SUMMARIES
-from flowkit_examples.training.report import format_table
-
-Table = tuple[str, str, list[list[Any]]]
-"""A heading, a caption, and rows of which the first is the header."""
+from flowkit_examples.training.report import Table
 
 _SWAPS = {
     "follows f": "follows_static",
@@ -79,10 +76,6 @@ def score_tables(scores: dict[str, Any]) -> Iterator[Table]:
             [["stage", "step", "of", "training loss", "validation loss"]]
             + [[stage, *row.values()] for stage, row in kept.items()],
         )
-
-
-def format_scores(scores: dict[str, Any]) -> str:
-    return "\n\n".join(f"{name}\n{format_table(rows)}" for name, _, rows in score_tables(scores))
 
 
 def _measures(scores: dict[str, Any]) -> Iterator[list[Any]]:

@@ -4,22 +4,31 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Normal
 
-from flowkit.flows import LSTMFlow
-from flowkit_examples.cnf_video.codecs import with_noise
+from flowkit.flows import LSTMFlow, frame_mask
+from flowkit.losses import gaussian_log_likelihood
+from flowkit.posteriors import sample_gaussian
+from flowkit_examples.cnf_video.parts.padding import per_frame
 from flowkit_examples.training.loop import Loss
+
+
+def white_log_prob(codes: Tensor) -> Tensor:
+    """The standard normal's log-density of each frame of ``(B, T, D)``."""
+    each = gaussian_log_likelihood(torch.zeros_like(codes).flatten(0, 1), codes.flatten(0, 1), 1.0)
+    return each.view(codes.shape[:2])
 
 
 class WhitePrior(nn.Module):
     """The paper's: every λ is standard normal."""
 
     def frame_log_prob(self, codes: Tensor) -> Tensor:
-        return Normal(0.0, 1.0, validate_args=False).log_prob(codes).sum(-1)
+        return white_log_prob(codes)
 
     def extend(self, past: Tensor, frames: int, generator: torch.Generator | None) -> Tensor:
         """Add sampled frames to codes ``(B, T, D)``, where T may be 0."""
-        noise = with_noise(past.new_zeros(len(past), frames, past.shape[2]), 1.0, generator)
+        noise = sample_gaussian(
+            past.new_zeros(len(past), frames, past.shape[2]), 1.0, generator=generator
+        )
         return torch.cat([past, noise], 1)
 
 
@@ -42,9 +51,10 @@ class MotionPrior(WhitePrior):
     def loss(
         self, codes: Tensor, lengths: Tensor | None, *, progress: float, generator: torch.Generator
     ) -> Loss:
-        noisy = with_noise(codes, self.NOISE, generator)
+        noisy = sample_gaussian(codes, self.NOISE, generator=generator)
         log_likelihood = self.flow.log_prob(noisy, lengths=lengths)
-        return Loss(-log_likelihood.mean() / codes.shape[1], log_likelihood=log_likelihood)
+        real = frame_mask(codes, lengths)
+        return per_frame(-log_likelihood.mean(), real, log_likelihood=log_likelihood)
 
     def frame_log_prob(self, codes: Tensor) -> Tensor:
         """Score each frame under a mixture of this flow and the standard normal."""
@@ -53,7 +63,8 @@ class MotionPrior(WhitePrior):
         return predicted.logaddexp(fresh + math.log(self.FRESH_START))
 
     def extend(self, past: Tensor, frames: int, generator: torch.Generator | None) -> Tensor:
-        noise = super().extend(past[:, :0], frames, generator)
-        noise[:, max(2 - past.shape[1], 0) :] *= self.TEMPERATURE
+        times = past.shape[1] + torch.arange(frames, device=past.device)
+        heat = torch.where(times < 2, 1.0, self.TEMPERATURE)[:, None].to(past.dtype)
         _, state = self.flow.frame_log_prob(past)
-        return torch.cat([past, self.flow.transform.inverse_frames(noise, state=state)[0]], 1)
+        future = self.flow.sample(frames, state=state, temperature=heat, generator=generator)
+        return torch.cat([past, future], 1)

@@ -84,7 +84,8 @@ class Perspective(nn.Module):
         centres, variance = [], mass.new_full((), 1e-4)
         for profile in mass.sum(1), mass.sum(2):
             # Each cell is the mean of some pixels, the first and last of which lie at ±1.
-            pixels = torch.linspace(-1, 1, profile.shape[1] * self.shrink).to(profile)
+            side = profile.shape[1] * self.shrink
+            pixels = torch.linspace(-1, 1, side, dtype=mass.dtype, device=mass.device)
             cells = pixels.view(-1, self.shrink).mean(1)
             centres.append(profile @ cells)
             variance = variance + (profile * (cells - centres[-1][:, None]).square()).sum(1)

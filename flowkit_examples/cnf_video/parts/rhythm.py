@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 
 from flowkit.losses import kl
-from flowkit_examples.cnf_video.codecs import dense, with_noise
+from flowkit.posteriors import sample_gaussian
+from flowkit_examples.training.networks import mlp
 
 _MOMENTS = 8
 _PAIRS = _MOMENTS * (_MOMENTS - 1) // 2
@@ -37,10 +38,10 @@ class RhythmPrior(nn.Module):
     def __init__(self, features: int, hidden: int, of_sound: bool) -> None:
         super().__init__()
         self.reach, self.noise = _SOUND if of_sound else _VIDEO
-        self.net = dense(_PAIRS + _MOMENTS, hidden, hidden, features)
+        self.net = mlp(_PAIRS + _MOMENTS, hidden, hidden, features)
 
     def forward(self, x: Tensor, real: Tensor, generator: torch.Generator) -> Tensor:
-        seen = 2 * with_noise(rhythm(x, real, self.reach), self.noise, generator)
+        seen = 2 * sample_gaussian(rhythm(x, real, self.reach), self.noise, generator=generator)
         last = (real.sum(1, keepdim=True) - 1).clamp(min=1)
         phase = torch.arange(x.shape[1], device=x.device).to(x.dtype) / last
         waves = (math.pi * phase[..., None] * torch.arange(1, _MOMENTS + 1, device=x.device)).cos()

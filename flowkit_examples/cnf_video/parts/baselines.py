@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from flowkit.flows import FlowPrior
+from flowkit.flows import FlowPrior, frame_mask
 from flowkit.losses import gaussian_log_likelihood, kl, warmup
-from flowkit_examples.cnf_video.codecs import dense, with_noise
-from flowkit_examples.cnf_video.padding import real_frames, reordered
+from flowkit.posteriors import sample_gaussian
+from flowkit_examples.cnf_video.parts.padding import per_frame, reordered
 from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.training.loop import Loss
+from flowkit_examples.training.networks import mlp
 
 # A weight of 10 on the squared error, as in Naiman et al.
 _SCALE = math.sqrt(1 / 20)
@@ -52,13 +53,13 @@ class DSVAE(nn.Module):
     def __init__(self, features: int, recipe: Recipe) -> None:
         super().__init__()
         self.features, self.recipe, hidden = features, recipe, recipe.hidden
-        self.frame_net = dense(features, hidden, 2 * _MEMORY)
+        self.frame_net = mlp(features, hidden, 2 * _MEMORY)
         self.forwards = nn.LSTM(2 * _MEMORY, _MEMORY, batch_first=True)
         self.backwards = nn.LSTM(2 * _MEMORY, _MEMORY, batch_first=True)
-        self.static_head = dense(2 * _MEMORY, hidden, 2 * recipe.static)
+        self.static_head = mlp(2 * _MEMORY, hidden, 2 * recipe.static)
         given = 4 * _MEMORY + recipe.static * self.conditional
-        self.dynamic_head = dense(given, hidden, 2 * features)
-        self.decoder = dense(recipe.static + features, 2 * hidden, hidden, features)
+        self.dynamic_head = mlp(given, hidden, 2 * features)
+        self.decoder = mlp(recipe.static + features, 2 * hidden, hidden, features)
         self.prior = FlowPrior(recipe.static, layers=0).requires_grad_(False)  # N(0, I)
         self.dynamic_prior = DynamicPrior(features)
 
@@ -66,11 +67,11 @@ class DSVAE(nn.Module):
         self, x: Tensor, lengths: Tensor | None, generator: torch.Generator | None = None
     ) -> tuple[Normal, Tensor, Normal]:
         """Give q(f|x), the f that was used (its mean, without a generator), and q(λ|x, f)."""
-        real, seen = real_frames(x, lengths), self.frame_net(x)
+        real, seen = frame_mask(x, lengths), self.frame_net(x)
         back = -torch.arange(x.shape[1], device=x.device).expand_as(real)
         before = _run(self.forwards, seen)
         after = reordered(_run(self.backwards, reordered(seen, back, real)), back, real)
-        last = before[torch.arange(len(x)), real.sum(1) - 1]
+        last = before[torch.arange(len(x), device=x.device), real.sum(1) - 1]
         q_static = _gaussian(self.static_head(torch.cat([last, after[:, 0]], -1)))
         static = q_static.loc if generator is None else _draw(q_static, generator)
         given = torch.cat([seen, before, after], -1)
@@ -79,15 +80,15 @@ class DSVAE(nn.Module):
         return q_static, static, _gaussian(self.dynamic_head(given))
 
     def initialize(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> None:
-        mean = x[real_frames(x, lengths)].mean(0)[: self.features]
+        mean = x[frame_mask(x, lengths)].mean(0)[: self.features]
         self.get_parameter("decoder.4.bias").data.copy_(mean)
 
     def encode(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         _, static, q_dynamic = self.posteriors(x, lengths)
-        return static, q_dynamic.loc * real_frames(x, lengths)[..., None]
+        return static, q_dynamic.loc * frame_mask(x, lengths)[..., None]
 
     def decode(self, static: Tensor, dynamic: Tensor, lengths: Tensor | None) -> Tensor:
-        return self.decoder(_beside(static, dynamic)) * real_frames(dynamic, lengths)[..., None]
+        return self.decoder(_beside(static, dynamic)) * frame_mask(dynamic, lengths)[..., None]
 
     def bound(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> Tensor:
         terms = Pass(self, x, lengths, generator).terms
@@ -105,7 +106,7 @@ class Pass:
     def __init__(
         self, model: DSVAE, x: Tensor, lengths: Tensor | None, generator: torch.Generator
     ) -> None:
-        self.real, self.recipe = real_frames(x, lengths), model.recipe
+        self.real, self.recipe = frame_mask(x, lengths), model.recipe
         self.q_static, self.static, self.q_dynamic = model.posteriors(x, lengths, generator)
         self.dynamic = _draw(self.q_dynamic, generator)
         decoded = model.decode(self.static, self.dynamic, lengths)
@@ -122,7 +123,7 @@ class Pass:
         total = total + self.recipe.dynamic_kl * terms["dynamic_kl"] - terms["log_likelihood"]
         total = total.mean() + sum(weight * term for weight, term in weighted.values())
         extra = {name: term for name, (_, term) in weighted.items()}
-        return Loss(total / self.real.shape[1], **terms, **extra)
+        return per_frame(total, self.real, **terms, **extra)
 
 
 class CDSVAE(DSVAE):
@@ -163,7 +164,7 @@ class SPYL(DSVAE):
 
     def _contrast(self, seen: Pass, lengths: Tensor | None, generator: torch.Generator) -> Tensor:
         with torch.no_grad():
-            static = with_noise(torch.zeros_like(seen.static), 1.0, generator)
+            static = sample_gaussian(torch.zeros_like(seen.static), 1.0, generator=generator)
             dynamic = self.dynamic_prior.extend(seen.dynamic[:, :0], seen.real.shape[1], generator)
             pairs = (seen.static, dynamic), (static, seen.dynamic), (static, dynamic.roll(1, 0))
             drawn = torch.cat([self.decode(*pair, lengths) for pair in pairs])
@@ -235,7 +236,7 @@ def _gaussian(outputs: Tensor) -> Normal:
 
 
 def _draw(q: Normal, generator: torch.Generator | None) -> Tensor:
-    return with_noise(q.loc, q.scale, generator)
+    return sample_gaussian(q.loc, q.scale, generator=generator)
 
 
 def _frames_first(q: Normal) -> Normal:

@@ -1,0 +1,1 @@
+"""What the video model is made of."""
