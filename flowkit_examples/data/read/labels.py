@@ -10,8 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from flowkit_examples.data.flags import TableFlags
 from flowkit_examples.data.read.numerals import is_missing, is_number, is_text
-from flowkit_examples.data.read.tables import Table, read_table
+from flowkit_examples.data.read.tables import NO_FLAGS, Table, read_table
 from flowkit_examples.errors import InputError
 
 __all__ = ["classes_of", "read_classes", "read_labels"]
@@ -23,7 +24,9 @@ _NAME_COLUMN = re.compile(r"file|path|name|clip|video|image|recording", re.IGNOR
 _EXTENSION = re.compile(r"(?<=[^/])\.(?=\d?[a-z])\w{2,4}$", re.IGNORECASE)
 
 
-def read_labels(path: str | Path, names: Sequence[str]) -> dict[str, np.ndarray]:
+def read_labels(
+    path: str | Path, names: Sequence[str], flags: TableFlags = NO_FLAGS
+) -> dict[str, np.ndarray]:
     """Read a table with a column of file names and a column for each factor.
 
     A row may give a file's relative path, a longer path, or, where only one file fits, its bare
@@ -48,6 +51,8 @@ def read_labels(path: str | Path, names: Sequence[str]) -> dict[str, np.ndarray]
         ...     read_labels(path, ["b.mp4", "a.mp4", "a.mp4"])
         {'colour': array([0, 1, 1]), 'size': array([2. , 0.5, 0.5])}
     """
+    if str(path) == "folders":
+        return {"folder": np.unique(read_classes(path, names), return_inverse=True)[1]}
     table, factors, matches = _open(path, names)
     return {
         factor: np.array(_by_name(table, column, matches, names, _values))
@@ -56,9 +61,16 @@ def read_labels(path: str | Path, names: Sequence[str]) -> dict[str, np.ndarray]
 
 
 def read_classes(
-    path: str | Path, names: Sequence[str], factor: str | None = None, remedy: str = ""
+    path: str | Path,
+    names: Sequence[str],
+    factor: str | None = None,
+    remedy: str = "",
+    flags: TableFlags = NO_FLAGS,
 ) -> list[str]:
     """Like :func:`read_labels`, but give the class names of one factor, by default the only one."""
+    if str(path) == "folders":
+        return [name.split("/")[0] for name in names]
+    factor = factor or (None if remedy else flags.label_column)
     table, factors, matches = _open(path, names)
     fitting = [column for name, column in factors.items() if factor in (None, name)]
     if len(fitting) != 1:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from flowkit_examples.data.flags import TableFlags
 from flowkit_examples.data.read.delimited import MAX_CELLS, Row, check_limit, read_rows
 from flowkit_examples.data.read.numerals import (
     decimal_mark,
@@ -22,6 +23,7 @@ from flowkit_examples.errors import InputError
 __all__ = ["SUFFIXES", "Table", "read_table"]
 
 SUFFIXES = (".csv", ".tsv")
+NO_FLAGS = TableFlags()
 
 _SAMPLE_ROWS = 60
 _SAMPLE_COLUMNS = 50

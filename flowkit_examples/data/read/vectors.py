@@ -9,6 +9,7 @@ import numpy as np
 
 from flowkit_examples.data import cache
 from flowkit_examples.data.cache import Header, Plan, Writer, blocks
+from flowkit_examples.data.flags import TableFlags
 from flowkit_examples.data.limits import MAX_FEATURES, check_frames
 from flowkit_examples.data.listing import (
     ARRAYS,
@@ -23,7 +24,7 @@ from flowkit_examples.data.listing import (
 from flowkit_examples.data.read.array import StoredArray, stored_arrays
 from flowkit_examples.data.read.damage import Damaged
 from flowkit_examples.data.read.layout import arranged, check_axes, given_layout
-from flowkit_examples.data.read.tables import read_table
+from flowkit_examples.data.read.tables import NO_FLAGS, read_table
 from flowkit_examples.data.sequences import Clips, check_clip_length
 from flowkit_examples.errors import InputError
 
@@ -33,6 +34,7 @@ def read_vectors(
     *,
     frames: int | None = None,
     layout: str | None = None,
+    flags: TableFlags = NO_FLAGS,
     step_shape: tuple[int, ...] = (),
     columns: tuple[str, ...] = (),
     skip_damaged: bool = False,
@@ -69,6 +71,16 @@ def read_vectors(
         names,
         frames,
     )
+
+
+def columns_beside(
+    path: PathLike, source: str, flags: TableFlags, columns: tuple[str, ...]
+) -> list[list[str]]:
+    """The clocks of one source of `read_vectors`, each as its name and then its cells."""
+    file = existing(path) / source if existing(path).is_dir() else existing(path)
+    if suffix(file) not in TABLES or not (header := (table := read_table(file)).header):
+        return []
+    return [[name, *table.column(i)] for i, name in enumerate(header) if table.is_clock(i)]
 
 
 @dataclass
