@@ -1,8 +1,8 @@
 """Decoding files once, into one memory-mapped file for each path and choice of options.
 
 An entry holds all frames back to back, then its index as JSON, then the index's length. When some
-files change, a new entry takes the frames of the others from the old one and replaces it
-atomically, so a process that has the old one open is not disturbed.
+files change, a new entry takes the frames of the others from the old one. It gets the next number
+in the same folder, since a process may have the old one mapped and Windows cannot replace that.
 """
 
 import hashlib
@@ -11,10 +11,9 @@ import logging
 import math
 import os
 import shutil
-import sys
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -22,16 +21,18 @@ from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 from filelock import FileLock
+from platformdirs import user_cache_path
 from tqdm import tqdm
 
+from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, reason
 from flowkit_examples.data.limits import check_frames
-from flowkit_examples.data.read.damage import DECODING_ERRORS, Damaged, reason
 from flowkit_examples.errors import InputError
 from flowkit_examples.files import PARTIAL, atomic
 
 # Raise this whenever the same file and options would decode to other frames.
-_VERSION = 3
+_VERSION = 4
 _BLOCK_BYTES = 2**22
+_DEFAULT_GB = 20
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +45,13 @@ class Header(NamedTuple):
     frames: int = 0
     """About how many frames will be stored, or 0 if the file does not say."""
     levels: tuple[str, float] | None = None
-    """For an array of pictures, its type and its greatest value."""
+    """For pictures whose white is not known beforehand, their type and greatest value."""
     columns: tuple[str, ...] = ()
     """For a table with a header, the names of its columns of numbers."""
     step_shape: tuple[int, ...] = ()
     """For an array of vectors, the axes of one time step before they are flattened."""
+    note: str = ""
+    """What the user should be told about the file."""
 
 
 Plan = dict[str, Any]
@@ -127,10 +130,8 @@ class Reader(Protocol):
 
 def cache_folder() -> Path:
     """``FLOWKIT_CACHE`` if it is set, or else ``flowkit`` in the user's cache folder."""
-    if chosen := os.environ.get("FLOWKIT_CACHE"):
-        return Path(chosen).expanduser()
-    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "flowkit"
+    chosen = os.environ.get("FLOWKIT_CACHE")
+    return Path(chosen).expanduser() if chosen else user_cache_path("flowkit", appauthor=False)
 
 
 @contextmanager
@@ -157,18 +158,56 @@ def load(path: Path, options: Sequence[object], reader: Reader, skip_damaged: bo
         # Before damage stops a run, the file gets another try: a network drive may be back.
         return entry.contents.stamps == stamps and (skip_damaged or not entry.contents.damage)
 
-    entry = _open(folder / "frames")
+    limit, entry = _limit(), _open(folder)
     if entry is None or not serves(entry):
         with writing():
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "lock"):
-                entry = _open(folder / "frames")  # Another process may have done the work.
+                entry = _open(folder)  # Another process may have done the work.
                 if entry is None or not serves(entry):
-                    for leftover in folder.glob(f"{PARTIAL}*"):
-                        leftover.unlink()
-                    entry = _build(folder / "frames", reader, stamps, entry, skip_damaged)
+                    _remove(folder.glob(f"{PARTIAL}*"))
+                    entry = _build(folder, reader, stamps, entry, skip_damaged)
+                    _remove(_entries(folder)[:-1])
+                    _trim(folder, limit)
     _report(reader, entry.contents, skip_damaged)
     return entry
+
+
+def _limit() -> float:
+    """The most bytes that the cache keeps."""
+    text = os.environ.get("FLOWKIT_CACHE_GB") or _DEFAULT_GB
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise InputError(f"expected FLOWKIT_CACHE_GB to be a number such as 0.5 or 20, got {text!r}")
+
+
+def _entries(folder: Path) -> list[Path]:
+    """The newest is the last. Older ones are there only while they cannot be removed."""
+    return sorted(folder.glob("frames*"))
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):  # On Windows, it is still mapped. A later build removes it.
+            path.unlink()
+
+
+def _trim(own: Path, limit: float) -> None:
+    """Remove other entries, the longest unused first, until the cache is within ``limit`` bytes."""
+    found = {}
+    # The user may keep other files in this folder, so only the cache's own names count.
+    for pattern in ("frames*", f"{PARTIAL}*"):
+        for path in own.parent.glob(f"{'[0-9a-f]' * 16}/{pattern}"):
+            with suppress(OSError):
+                found[path] = path.stat()
+    excess = sum(status.st_size for status in found.values()) - limit
+    for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
+        if excess > 0 and path.parent != own:
+            # One that is locked is being built.
+            with suppress(OSError), FileLock(path.with_name("lock"), timeout=0):
+                path.unlink()
+                excess -= found[path].st_size
 
 
 def _digest(text: str) -> int:
@@ -182,18 +221,20 @@ def _unwritable(why: str) -> InputError:
     )
 
 
-def _open(path: Path) -> Entry | None:
-    """The entry at ``path``, or None if there is none or it is not whole."""
+def _open(folder: Path) -> Entry | None:
+    """The folder's newest entry, marked as used, or None if there is none or it is not whole."""
     try:
-        with path.open("rb") as file:
+        with (path := _entries(folder)[-1]).open("rb") as file:
             file.seek(-8, os.SEEK_END)
             length = int.from_bytes(file.read(8))
             end = file.seek(-8 - length, os.SEEK_END)
             index = Index(**json.loads(file.read(length)))
             shape = (sum(index.lengths), *index.plan["shape"])
             frames = np.memmap(file, np.uint8, "r")[:end].view(index.plan["dtype"]).reshape(shape)
-    except (OSError, OverflowError, TypeError, ValueError):
+    except (IndexError, OSError, OverflowError, TypeError, ValueError):
         return None
+    with suppress(OSError):  # A cache that is read-only still serves.
+        os.utime(path)
     return Entry(np.asarray(frames), index)
 
 
@@ -223,18 +264,22 @@ def _survey(reader: Reader, skip_damaged: bool) -> tuple[Index, int]:
     _check_damage(reader, damage, skip_damaged)
     plan = reader.plan(headers)
     frame_bytes = math.prod(plan["shape"]) * np.dtype(plan["dtype"]).itemsize
-    return Index(plan, damage=damage), frame_bytes * sum(h.frames for h in headers.values())
+    notes = {name: header.note for name, header in headers.items() if header.note}
+    needed = frame_bytes * sum(header.frames for header in headers.values())
+    return Index(plan, damage=damage, notes=notes), needed
 
 
 def _build(
-    path: Path, reader: Reader, stamps: list[int], old: Entry | None, skip_damaged: bool
+    folder: Path, reader: Reader, stamps: list[int], old: Entry | None, skip_damaged: bool
 ) -> Entry:
     index, needed = _survey(reader, skip_damaged)
-    if needed > (free := shutil.disk_usage(path.parent).free):
+    _trim(folder, _limit() - needed)
+    if needed > (free := shutil.disk_usage(folder).free):
         raise _unwritable(f"the frames take {needed / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free")
     earlier = _Earlier(old) if old and old.contents.plan == index.plan else None
     index.stamps = stamps
-    with atomic(path) as partial, partial.open("wb") as file:
+    number = max((int(path.name.removeprefix("frames")) for path in _entries(folder)), default=0)
+    with atomic(folder / f"frames{number + 1:012}") as partial, partial.open("wb") as file:
         for name, stamp in zip(_progress(reader.names, "reading"), stamps, strict=True):
             start, out = file.tell(), Writer(file, index.plan, reader.root / name, index.checksum)
             if name not in index.damage and not (earlier and earlier.copy(name, stamp, out)):
@@ -255,7 +300,7 @@ def _build(
                 index.lengths.append(length)
                 index.rates.append(rate)
         file.write(file.write(json.dumps(vars(index)).encode()).to_bytes(8))
-    if (entry := _open(path)) is None:
+    if (entry := _open(folder)) is None:
         raise _unwritable("what was written there cannot be mapped into memory")
     return entry
 

@@ -14,7 +14,8 @@ MAX_FEATURES = 65_536
 MAX_SIDE = 4096
 """Height and width of the frames that a reader returns."""
 
-MAX_FPS = 1000
+MIN_FPS, MAX_FPS = 0.002, 1000
+"""Frames a second. A GIF cannot show a frame for longer than 655 seconds."""
 
 
 def check_pixels(name: object, height: int, width: int) -> None:

@@ -2,7 +2,8 @@
 
 import statistics
 import zlib
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import overload
 
@@ -14,6 +15,8 @@ from torch import Tensor
 from flowkit_examples.data.cache import Entry, Index
 from flowkit_examples.errors import InputError
 
+Box = tuple[float, float, float, float]
+
 
 class _Items(Sequence[Tensor]):
     def __init__(self, entry: Entry) -> None:
@@ -21,6 +24,7 @@ class _Items(Sequence[Tensor]):
         self.names: list[str] = []
         self.shape: tuple[int, ...] = entry.frames.shape[1:]
         self.skipped = list(entry.contents.damage)
+        self.whites: dict[str, float] = entry.contents.plan.get("whites", {})
         self.checksum = _with_sizes(entry.contents.checksum, self.shape)
 
     def __len__(self) -> int:
@@ -51,6 +55,8 @@ class Images(_Items):
             an array, or page 3 of a TIFF stack, is ``faces.npy[3]``.
         shape: ``(C, H, W)``.
         skipped: The damaged files that were left out.
+        whites: The value that became 255, for each type of array or of picture deeper than 8 bits.
+        checksum: A number that changes with any pixel, and not with the files' names or place.
 
     Example:
         >>> import tempfile
@@ -62,10 +68,35 @@ class Images(_Items):
         (['a.npy[0]', 'a.npy[1]'], (3, 16, 16))
     """
 
-    def __init__(self, entry: Entry, files: Sequence[str]) -> None:
+    def __init__(
+        self, entry: Entry, files: list[str], decode: Callable[[str, int], tuple[np.ndarray, Box]]
+    ) -> None:
         super().__init__(entry)
         for source, length in _recordings(entry.contents, files):
             self.names += [source] if length == 1 else (f"{source}[{i}]" for i in range(length))
+        self._files, self._decode = files, decode
+        starts = np.cumsum([0, *entry.contents.lengths])
+        self._firsts = starts[np.cumsum([0, *entry.contents.counts])]
+
+    def original(self, index: int) -> tuple[Tensor, Box]:
+        """Decode one image again, upright and at the file's own size.
+
+        Returns:
+            The uint8 ``(C, H, W)`` picture, and the left, top, right and bottom edge of the part of
+            it that ``self[index]`` shows, in pixels. Where bars were added, they lie outside it.
+
+        Example:
+            >>> import tempfile
+            >>> from flowkit_examples.data import read_images
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     np.save(f"{folder}/a.npy", np.zeros((2, 30, 40, 3), np.uint8))
+            ...     picture, box = read_images(folder, size=16).original(1)
+            >>> picture.shape, box
+            (torch.Size([3, 30, 40]), (5, 0, 35, 30))
+        """
+        file = bisect_right(self._firsts, row := range(len(self))[index]) - 1
+        picture, box = self._decode(self._files[file], row - int(self._firsts[file]))
+        return torch.from_numpy(picture), box
 
     def frames(self, indices: ArrayLike) -> Tensor:
         """The images at these indices as one batch, ``(len(indices), C, H, W)``."""
@@ -86,6 +117,9 @@ class Clips(_Items):
         columns: The names of a vector's numbers, if they came from tables with a header.
         fps: The median frame rate of the sources, or None if none of them has one.
         skipped: The damaged files that were left out.
+        whites: The value that became 255, for each type of array or of picture deeper than 8 bits.
+        checksum: A number that changes with any value or length, and not with the files' names or
+            place.
 
     Example:
         >>> import tempfile
@@ -99,6 +133,7 @@ class Clips(_Items):
 
     def __init__(self, entry: Entry, files: Sequence[str], frames: int | None) -> None:
         super().__init__(entry)
+        self._entry, self._files = entry, files
         rates = [rate for rate in entry.contents.rates if rate]
         self.fps = statistics.median_low(rates) if rates else None
         self.step_shape = tuple(entry.contents.plan.get("step_shape", self.shape))
@@ -131,6 +166,20 @@ class Clips(_Items):
         clips = np.searchsorted(self._first_indices, flat, side="right") - 1
         rows = self._first_rows[clips] + flat - self._first_indices[clips]
         return torch.from_numpy(self._frames.take(rows, axis=0))
+
+    def cut(self, frames: int | None) -> "Clips":
+        """The same recordings in clips of another length, or whole, without reading them again.
+
+        Example:
+            >>> import tempfile
+            >>> from flowkit_examples.data import read_clips
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     np.save(f"{folder}/a.npy", np.zeros((9, 16, 16, 3), np.uint8))
+            ...     read_clips(folder).cut(4).names
+            ['a.npy[0:4]', 'a.npy[4:8]']
+        """
+        check_clip_length(frames)
+        return Clips(self._entry, self._files, frames)
 
     def _rows(self, index: int) -> slice:
         return slice(self._first_rows[index], self._first_rows[index] + self.lengths[index])

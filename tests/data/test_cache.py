@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from flowkit_examples.data import read_clips
-from flowkit_examples.data.read import pictures
+from flowkit_examples.data.read import picture_arrays
 from flowkit_examples.errors import InputError
 from tests.data.recordings import distance, noise
 
@@ -28,7 +28,7 @@ def data(tmp_path, monkeypatch):
 @pytest.fixture
 def decoded(tmp_path, monkeypatch):
     """Returns the files decoded since it was last called, by this process or its children."""
-    log, decode = tmp_path / "log", pictures.decode_array
+    log, decode = tmp_path / "log", picture_arrays.decode
 
     def logged(path, *arguments):
         with log.open("a") as file:
@@ -42,7 +42,7 @@ def decoded(tmp_path, monkeypatch):
         return text
 
     log.touch()
-    monkeypatch.setattr(pictures, "decode_array", logged)
+    monkeypatch.setattr(picture_arrays, "decode", logged)
     return since
 
 
@@ -75,7 +75,7 @@ def test_only_what_changed_is_decoded_again(data, decoded):
     assert_right(read_clips(data), data)
     assert decoded() == "bd"
     assert distance(first[1][:, 0], noise(4, 64, 64, seed=1)) == 0
-    assert len(list((data.parent / "cache").glob("*/frames"))) == 1
+    assert len(list((data.parent / "cache").glob("*/frames*"))) == 1
 
 
 def test_other_options_get_their_own_frames(data, decoded):
@@ -97,7 +97,7 @@ def test_damage_found_late_does_not_cost_the_work_done(data, decoded):
 @pytest.mark.parametrize("kept", [slice(0), slice(5000), slice(-1), slice(1, None)])
 def test_a_damaged_entry_is_made_anew(data, kept):
     read_clips(data)
-    (entry,) = (data.parent / "cache").glob("*/frames")
+    (entry,) = (data.parent / "cache").glob("*/frames*")
     entry.write_bytes(entry.read_bytes()[kept])
     assert_right(read_clips(data), data)
 
@@ -109,12 +109,12 @@ def test_processes_that_read_at_once_decode_once(data, decoded):
 
 def test_a_killed_reader_leaves_nothing_behind(data):
     def killed():
-        pictures.decode_array = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        picture_arrays.decode = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         read_clips(data)
 
     assert in_processes(1, killed) == [-signal.SIGKILL]
     assert_right(read_clips(data), data)
-    assert {path.name for path in (data.parent / "cache").glob("*/*")} <= {"frames", "lock"}
+    assert {path.name[:6] for path in (data.parent / "cache").glob("*/*")} <= {"frames", "lock"}
 
 
 def test_an_unwritable_cache_gets_a_remedy(data, monkeypatch):

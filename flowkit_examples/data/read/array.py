@@ -1,4 +1,7 @@
-"""Opening .npy and .npz files without loading them whole or unpickling anything."""
+"""Opening .npy and .npz files without loading them whole or unpickling anything.
+
+A layout names the axes: N clips or images, T time, C channels, H height, W width, D features.
+"""
 
 import math
 import tempfile
@@ -13,8 +16,9 @@ from typing import IO
 import numpy as np
 
 from flowkit_examples.data.cache import cache_folder, writing
+from flowkit_examples.data.damage import Damaged
 from flowkit_examples.data.listing import natural_key
-from flowkit_examples.data.read.damage import Damaged
+from flowkit_examples.errors import InputError
 
 _CHUNK = 2**20
 
@@ -34,12 +38,12 @@ class StoredArray:
     offsets: tuple[int, ...] | None = None
     """Where each recording starts on the first axis, if they lie end to end, and the last ends."""
 
-    def values(self) -> Iterator[np.ndarray]:
-        """All values, in flat pieces."""
+    def values(self, most: int = _CHUNK) -> Iterator[np.ndarray]:
+        """All values, in flat pieces of up to ``most``."""
         with _open(self.path, self.member) as file:
             file.read(self.start)
-            for done in range(0, size := math.prod(self.shape), _CHUNK):
-                count = min(_CHUNK, size - done)
+            for done in range(0, size := math.prod(self.shape), most):
+                count = min(most, size - done)
                 yield np.frombuffer(file.read(count * self.dtype.itemsize), self.dtype, count)
 
     def mapped(self) -> np.ndarray:
@@ -48,6 +52,7 @@ class StoredArray:
             if self.member is None:
                 return self._map(file)
             with writing():
+                cache_folder().mkdir(parents=True, exist_ok=True)
                 unpacked = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
             with unpacked:
                 while chunk := file.read(_CHUNK):
@@ -104,6 +109,42 @@ def stored_arrays(path: Path) -> list[StoredArray]:
     if len(alike) == 1:
         return alike
     return [replace(array, label="/" + str(array.member).removesuffix(".npy")) for array in alike]
+
+
+def given_layout(layout: str | None, allowed: str, needed: str) -> str | None:
+    """The user's ``--layout`` in capitals, once its letters are known to make sense."""
+    if layout is None:
+        return None
+    letters = layout.upper()
+    repeated = any(letters.count(letter) > 1 for letter in letters if letter != "D")
+    if repeated or not set(needed) <= set(letters) <= set(allowed):
+        raise InputError(
+            f"expected --layout to name each axis by one of the letters {allowed}, "
+            f"with {' and '.join(needed)} among them, got {layout!r}"
+        )
+    return letters
+
+
+def check_axes(stored: StoredArray, layout: str) -> str:
+    """``layout``, once it is known to suit the array."""
+    if len(layout) != len(stored.shape):
+        problem = f"{len(layout)} axes"
+    elif dict(zip(layout, stored.shape, strict=True)).get("C", 1) > 4:
+        problem = "1 to 4 channels"
+    elif stored.offsets and (layout[0] != "T" or "N" in layout):
+        problem = "no offsets"
+    else:
+        return layout
+    raise InputError(
+        f"{stored.path}: expected {problem} for --layout {layout}, got shape {stored.shape}"
+    )
+
+
+def arranged(array: np.ndarray, layout: str, target: str) -> np.ndarray:
+    """A view with the axes in the order of ``target``; those that the array lacks have size 1."""
+    layout += (missing := "".join(letter for letter in target if letter not in layout))
+    order = sorted(range(len(layout)), key=lambda axis: target.index(layout[axis]))
+    return array[(..., *[None] * len(missing))].transpose(order)
 
 
 @contextmanager

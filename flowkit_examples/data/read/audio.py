@@ -1,4 +1,4 @@
-"""Reading WAV and FLAC files, as samples or as log-mel spectrograms."""
+"""Reading sounds, as samples or as log-mel spectrograms."""
 
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -6,29 +6,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import av
 import numpy as np
+import soundfile
 import torch
-from av.container import InputContainer
 from torch import Tensor
 
-from flowkit_examples.data import cache
+from flowkit_examples.data import cache, listing
 from flowkit_examples.data.cache import Header, Plan, Writer
+from flowkit_examples.data.damage import Damaged, check_start, reading
 from flowkit_examples.data.limits import check_frames
-from flowkit_examples.data.listing import (
-    SOUNDS,
-    PathLike,
-    existing,
-    is_stray,
-    list_files,
-    natural_key,
-    nothing_found,
-    stamp,
-    suffix,
-)
-from flowkit_examples.data.read.damage import DECODING_ERRORS, Damaged, reason
+from flowkit_examples.data.listing import SOUNDS, Listing, PathLike
 from flowkit_examples.data.read.media import open_media
 from flowkit_examples.data.read.mel import HOP_SECONDS, LogMel
 from flowkit_examples.data.sequences import Clips, check_clip_length
@@ -38,7 +28,7 @@ RATE, BANDS = 8000, 40
 
 
 def read_audio(path: PathLike, *, rate: int | None = None) -> tuple[Tensor, int]:
-    """Read a WAV or FLAC file as the mean of its channels, with full scale at ±1.
+    """Read a sound file as the mean of its channels, with full scale at ±1.
 
     Args:
         path: The file.
@@ -49,13 +39,10 @@ def read_audio(path: PathLike, *, rate: int | None = None) -> tuple[Tensor, int]
     """
     if rate is not None:
         _check_rate(rate)
-    path = existing(path)
-    try:
-        with path.open("rb") as file, _open(file) as (container, stream):
-            rate = rate or stream.rate
-            return torch.from_numpy(np.concatenate(list(_samples(container, stream, rate)))), rate
-    except DECODING_ERRORS as error:
-        raise InputError(f"cannot read {path} ({reason(error)})") from error
+    path = listing.existing(path)
+    with reading(path), path.open("rb") as file, _open(file) as sound:
+        rate = rate or sound.rate
+        return torch.from_numpy(np.concatenate(list(_samples(sound, rate)))), rate
 
 
 def read_spectrograms(
@@ -69,7 +56,7 @@ def read_spectrograms(
     """Read sounds as log-mel spectrograms: float32 clips ``(T, bands)``, a frame every 16 ms.
 
     Args:
-        path: A WAV or FLAC file, or a folder or .zip that holds them at any depth.
+        path: A sound file, or a folder or .zip that holds them at any depth.
         frames: Cut each sound into clips of this length, as `read_clips` does.
         rate: Every sound is resampled to this rate first, so its own makes no difference.
         bands: The number of mel bands, which reach up to 0.45 times ``rate``.
@@ -77,20 +64,18 @@ def read_spectrograms(
     """
     check_clip_length(frames)
     _check_rate(rate)
-    analysis, path = LogMel(rate, bands), existing(path)
+    analysis, found = LogMel(rate, bands), listing.listed(path)
     with ExitStack() as stack:
-        archive = None
-        if path.is_file() and suffix(path) == ".zip":
-            try:
+        path, archive = found.path, None
+        if path.is_file() and listing.suffix(path) == ".zip":
+            with reading(path):
                 archive = stack.enter_context(zipfile.ZipFile(path))
-            except DECODING_ERRORS as error:
-                raise InputError(f"cannot read {path} ({reason(error)}); replace it") from error
-            members = {name for name in archive.namelist() if not is_stray(name.removeprefix("./"))}
-            root, names = path, sorted((n for n in members if suffix(n) in SOUNDS), key=natural_key)
-        else:
-            root, names = list_files(path, SOUNDS)
+            members = {n for n in archive.namelist() if not n.endswith("/")}
+            members = {n for n in members if not listing.is_stray(n.removeprefix("./"))}
+            found = Listing(path, path, sorted(members, key=listing.natural_key))
+        root, names = listing.list_files(found, SOUNDS)
         if not names:
-            raise nothing_found(path, "sounds", SOUNDS)
+            raise listing.nothing_found(found, "sounds", SOUNDS)
         reader = _Reader(root, names, archive, analysis)
         return Clips(cache.load(path, ["mel", rate, bands], reader, skip_damaged), names, frames)
 
@@ -104,13 +89,13 @@ class _Reader:
 
     def stamp(self, name: str) -> str:
         if self.archive is None:
-            return stamp(self.root / name)
+            return listing.stamp(self.root / name)
         info = self.archive.getinfo(name)
         return f"{info.file_size} {info.CRC}"
 
     def probe(self, name: str) -> Header:
-        with self._file(name) as file, _open(file) as (container, _):
-            frames = int((container.duration or 0) / av.time_base / HOP_SECONDS)
+        with self._file(name) as file, _open(file) as sound:
+            frames = int(sound.seconds / HOP_SECONDS)
         check_frames(self.root / name, frames)
         return Header((self.analysis.bands,), frames)
 
@@ -118,8 +103,8 @@ class _Reader:
         return {"shape": [self.analysis.bands], "dtype": "float32"}
 
     def decode(self, name: str, plan: Plan, out: Writer) -> None:
-        with self._file(name) as file, _open(file) as (container, stream):
-            for block in self.analysis(_samples(container, stream, self.analysis.rate)):
+        with self._file(name) as file, _open(file) as sound:
+            for block in self.analysis(_samples(sound, self.analysis.rate)):
                 out.write(block)
         out.end(rate=self.analysis.rate / self.analysis.hop)
 
@@ -132,26 +117,44 @@ def _check_rate(rate: int) -> None:
         raise InputError(f"expected a whole sample rate from 1000 to 768000, got {rate}")
 
 
+class _Sound(NamedTuple):
+    rate: int
+    seconds: float
+    pieces: Iterator[np.ndarray]
+    """Each ``(channels, n)``, of any type."""
+    least: int = 0
+    """How many samples the header promises, in a format whose header is exact."""
+
+
 @contextmanager
-def _open(file: IO[bytes]) -> Iterator[tuple[InputContainer, av.AudioStream]]:
-    # FFmpeg would otherwise spend most of its time searching plain samples for another codec.
-    with open_media(file, "a WAV or FLAC sound", max_probe_packets="1") as container:
+def _open(file: IO[bytes]) -> Iterator[_Sound]:
+    # FFmpeg takes a big-endian WAV for a little-endian one, and W64's padding for samples.
+    if check_start(file) in (b"RIFX", b"riff"):
+        with soundfile.SoundFile(file) as sound:
+            blocks = (block.T for block in sound.blocks(2**16, always_2d=True))
+            yield _Sound(sound.samplerate, sound.frames / sound.samplerate, blocks)
+        return
+    # Without this limit it spends most of its time searching plain samples for another codec.
+    with open_media(file, "a sound", SOUNDS, max_probe_packets="1") as container:
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise Damaged("it has no sound that FFmpeg can decode")
-        yield container, container.streams.audio[0]
+        stream = container.streams.audio[0]
+        pieces = (
+            f.to_ndarray() if f.format.is_planar else f.to_ndarray().reshape(f.samples, -1).T
+            for f in container.decode(stream)
+        )
+        least = (stream.duration or 0) if container.format.name == "flac" else 0
+        yield _Sound(stream.rate, (container.duration or 0) / av.time_base, pieces, least)
 
 
-def _samples(container: InputContainer, stream: av.AudioStream, rate: int) -> Iterator[np.ndarray]:
-    pieces = _mono(container, stream)
-    return pieces if rate == stream.rate else _resampled(pieces, stream.rate, rate)
+def _samples(sound: _Sound, rate: int) -> Iterator[np.ndarray]:
+    return _mono(sound) if rate == sound.rate else _resampled(_mono(sound), sound.rate, rate)
 
 
-def _mono(container: InputContainer, stream: av.AudioStream) -> Iterator[np.ndarray]:
+def _mono(sound: _Sound) -> Iterator[np.ndarray]:
     count = 0
-    for frame in container.decode(stream):
-        values = frame.to_ndarray()
-        channels = values if frame.format.is_planar else values.reshape(frame.samples, -1).T
-        mono = channels.mean(0, dtype=np.float64)
+    for values in sound.pieces:
+        mono = values.mean(0, dtype=np.float64)
         if values.dtype.kind != "f":
             mono = mono / 2 ** (8 * values.itemsize - 1) - (values.dtype.kind == "u")
         if not np.isfinite(mono).all():
@@ -160,8 +163,8 @@ def _mono(container: InputContainer, stream: av.AudioStream) -> Iterator[np.ndar
         yield mono.astype(np.float32)
     if count == 0:
         raise Damaged("it holds no samples")
-    if container.format.name == "flac" and count < (stream.duration or 0):
-        raise Damaged(f"it has only {count:,} of its {stream.duration:,} samples")
+    if count < sound.least:
+        raise Damaged(f"it has only {count:,} of its {sound.least:,} samples")
 
 
 def _resampled(pieces: Iterable[np.ndarray], source: int, target: int) -> Iterator[np.ndarray]:

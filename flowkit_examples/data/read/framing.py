@@ -1,19 +1,46 @@
-"""Bringing pictures of any size and shape to the one frame that a model sees."""
+"""Bringing pictures of any size, depth and rate to the frames that a model sees."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
+from flowkit_examples.data.cache import Writer
+from flowkit_examples.data.damage import Damaged
 from flowkit_examples.data.limits import MAX_SIDE
 from flowkit_examples.errors import InputError
 
-CROPS = ("center", "pad", "stretch")
+Frame = TypeVar("Frame")
 
 # Decoders may shrink a picture by their own cheap means, down to this many times the frame.
 _HEADROOM = 3
+# Matroska rounds time stamps to the millisecond.
+_SLACK = 6e-4
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked for. `Framing` is what it comes to once the files have been seen."""
+
+    size: tuple[int, int] | None
+    longest: int | None
+    crop: str
+    channels: int | None
+    layout: str | None
+    enlarge: bool
+    fps: float | None
+    still: bool
+    whites: dict[str, float]
+
+    def __post_init__(self) -> None:
+        if self.channels not in (None, 1, 3):
+            raise InputError(f"expected 1 or 3 channels, got {self.channels}")
 
 
 def frame_size(size: int | tuple[int, int]) -> tuple[int, int]:
@@ -32,6 +59,8 @@ class Framing:
     height: int
     width: int
     crop: str
+    whites: Mapping[str, float] = field(default_factory=dict)
+    """The value that stands for white, by the name of a type."""
 
     def spare(self, height: float, width: float) -> float:
         """How many times larger than needed a picture is; under 1, it has to be enlarged."""
@@ -66,20 +95,92 @@ class Framing:
         pixels = np.asarray(image.convert("L" if self.channels == 1 else "RGB"))
         return np.atleast_3d(pixels).transpose(2, 0, 1)
 
-    def fit_all(self, frames: np.ndarray) -> Iterator[np.ndarray]:
-        """The same for uint8 ``(T, H, W, C)`` with 1 to 4 channels, in blocks of frames."""
-        if frames.shape[1:] == (self.height, self.width, self.channels):
-            yield frames.transpose(0, 3, 1, 2)
-        else:
-            for picture in frames[..., 0] if frames.shape[-1] == 1 else frames:
-                yield self.fit(Image.fromarray(picture))[None]
+    def box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of what `fit` shows of a picture, bars included."""
+        excess = width / height * self.height / self.width
+        if self.crop != "pad":
+            return _centred((width, height), 1 / excess if self.crop == "center" else 1)
+        left, top, right, bottom = _centred((self.width, self.height), excess)
+        x, y = width / (right - left), height / (bottom - top)
+        return -left * x, -top * y, (self.width - left) * x, (self.height - top) * y
+
+    def white(self, dtype: str) -> float:
+        return self.whites.get(dtype, 65535)
+
+    def to_bytes(self, values: np.ndarray) -> np.ndarray:
+        """Levels from black to white as the nearest of 0 to 255."""
+        white = self.white(values.dtype.name)
+        if values.dtype == np.uint8 and white == 255:
+            return values
+        return np.rint(values.astype(np.float32) * (255 / white)).clip(0, 255).astype(np.uint8)
 
 
-def to_bytes(values: np.ndarray, white: float) -> np.ndarray:
-    """Levels from 0 to ``white`` as the nearest of 0 to 255."""
-    if values.dtype == np.uint8 and white == 255:
-        return values
-    return np.rint(values.astype(np.float32) * (255 / white)).clip(0, 255).astype(np.uint8)
+def levels_of(path: Path, pieces: Iterable[np.ndarray]) -> tuple[str, float] | None:
+    """The type of a file's values and the greatest, or for bytes any that rules out a mask."""
+    dtype, low, high = "", math.inf, -math.inf
+    for values in pieces:
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise Damaged("it holds NaN or infinite values")
+        dtype = values.dtype.name
+        low, high = min(low, float(values.min())), max(high, float(values.max()))
+        if dtype == "uint8" and high > 1:
+            break
+    # Resampling leaves values a little outside their range.
+    if dtype and low < -0.25 * white_level(dtype, high):
+        raise out_of_range(path, f"values from {low:.3g} to {high:.3g}")
+    return (dtype, high) if dtype else None
+
+
+def white_level(dtype: str, peak: float) -> float:
+    """The least usual white, of 1 to 16 bits, that covers the greatest value of a set."""
+    if "float" in dtype and peak <= 1.5 * 255:
+        return 1 if peak <= 1.5 else 255
+    return next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if peak < 2**bits), peak)
+
+
+def out_of_range(path: Path, got: str) -> InputError:
+    return InputError(
+        f"{path}: expected pixels from 0 to 1, from 0 to 255, or whole numbers up to 65535, "
+        f"got {got}; rescale them"
+    )
+
+
+def play(
+    shown: Iterable[tuple[Frame, float]],
+    convert: Callable[[Frame], np.ndarray],
+    fps: float | None,
+    out: Writer,
+) -> None:
+    """Write one recording: the frame on screen at each tick, or with no ``fps`` each frame once.
+
+    Args:
+        shown: Each frame, with the seconds for which it stays on screen.
+        convert: Makes a frame an array. It is called only for those that are kept.
+        fps: Ticks in a second.
+        out: Where the frames go.
+    """
+    durations: Counter[float] = Counter()
+    clock, ticks = 0.0, 0
+    for frame, duration in shown:
+        durations[round(duration, 6)] += 1
+        clock += duration
+        due = max(1, math.ceil((clock - _SLACK) * fps)) if fps else ticks + 1
+        if due > ticks:
+            pixels = convert(frame)
+            out.write(np.broadcast_to(pixels, (due - ticks, *pixels.shape)))
+            ticks = due
+    if fps is None and durations:
+        seconds, counts = np.array(sorted(durations.items())).T
+        median = seconds[np.searchsorted(counts.cumsum(), counts.sum() / 2)]
+        usual = abs(seconds - median) <= 0.5 * median
+        # The mean undoes the rounding of time stamps: 33, 33 and 34 ms are 30 frames a second.
+        step = np.average(seconds[usual], weights=counts[usual])
+        fps = round(1 / float(step), 3) if step > 0 else None
+        if counts[~usual] @ np.maximum(seconds[~usual], median) > 0.05 * clock:
+            out.note = "the frame rate varies; each frame is read once, unless --fps sets a rate"
+    elif ticks == 1 < durations.total():
+        out.note = f"--fps {fps:g} leaves only its first frame"
+    out.end(rate=fps)
 
 
 def _centred(size: tuple[int, int], widening: float) -> tuple[int, int, int, int]:

@@ -1,81 +1,106 @@
-"""Decoding images, stacks of images and GIFs to what a viewer shows."""
+"""Decoding images and animations to what a viewer shows."""
 
 import io
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
+import av
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from flowkit_examples.data.cache import Header, Writer
+from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, check_start, unrecognised
 from flowkit_examples.data.limits import check_frames, check_pixels
-from flowkit_examples.data.read.damage import DECODING_ERRORS, Damaged, check_complete
-from flowkit_examples.data.read.framing import Framing, to_bytes
-from flowkit_examples.data.read.timing import play
+from flowkit_examples.data.listing import IMAGES
+from flowkit_examples.data.read.framing import Framing, Options, levels_of, play
 
 # Pillow goes by content, and would hand a PostScript file named x.png to Ghostscript.
-_FORMATS = ("PNG", "JPEG", "TIFF", "PPM", "BMP", "WEBP", "GIF")
-
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_FORMATS = ("PNG", "JPEG", "TIFF", "PPM", "BMP", "WEBP", "GIF", "AVIF")
 
 _PILLOW_SETTINGS = threading.RLock()
 
 
-def probe_image(path: Path) -> Header:
-    """The size on screen and the number of pages; one channel if the file can hold only grey."""
-    with _open(path) as image:
+def probe(path: Path, options: Options) -> Header:
+    """The size on screen and the number of frames; one channel if the file can hold only grey."""
+    with open_image(path) as image:
+        check_frames(path, frames := len(_frame_numbers(image)))
+        deep = _deep_values(image, path)
         width, height = image.size
-        if _orientation(image) > 4:
-            width, height = height, width
-        check_frames(path, pages := _count_pages(image))
-        return Header((1 if _is_grey(image) else 3, height, width), pages)
+        # A PNG may have its EXIF after the pixels, so it is asked for only where a turn matters.
+        if width != height and not (options.size and options.size[0] == options.size[1]):
+            with suppress(*DECODING_ERRORS):  # Broken metadata does not harm the picture.
+                turn = image.getexif().get(ExifTags.Base.Orientation)
+                if turn in (5, 6, 7, 8) and "exif" in image.info:
+                    width, height = height, width
+        levels = None if deep is None else levels_of(path, [deep])
+        return Header((1 if _is_grey(image) else 3, height, width), frames, levels)
 
 
-def has_colour(path: Path) -> bool:
-    """Whether any pixel is not grey."""
-    with _open(path) as image:
-        image.draft(None, (256, 256))
-        pages = (np.asarray(page.convert("RGB")) for page in _pages(image, path))
-        return any((pixels != pixels[..., :1]).any() for pixels in pages)
-
-
-def decode_image(path: Path, framing: Framing, out: Writer) -> None:
-    """Add each page of the file to the current recording."""
-    with _open(path) as image:
+def pages(path: Path, options: Options, framing: Framing, start: int = 0) -> Iterator[Image.Image]:
+    """The file's frames with at most 8 bits to a channel, each good until the next is asked for."""
+    with open_image(path) as image:
         factor = framing.reduction(image.height, image.width)
         image.draft(None, (image.width // factor, image.height // factor))
-        for page in _pages(image, path):
-            out.write(framing.fit(_as_shown(page))[None])
+        for number in _frame_numbers(image)[start:]:
+            image.seek(number)
+            check_pixels(path, image.height, image.width)
+            if (deep := _deep_values(image, path)) is None:
+                # Pillow spreads 2 or 4 bits of grey over a byte, but not the transparent value.
+                spread = {"L;2": 85, "L;4": 17}.get(_stored_as(image))
+                image.load()
+                if spread and image.info.get("transparency", 255) * spread < 256:
+                    image.info["transparency"] *= spread
+                yield image
+            else:
+                page = from_deep(deep, framing)
+                page.info = {k: v for k, v in image.info.items() if k != "transparency"}
+                yield page
 
 
-def decode_animation(path: Path, framing: Framing, fps: float | None, out: Writer) -> None:
-    """Write a GIF, an animated PNG or WebP, or a TIFF stack as one recording."""
-    with _open(path) as image:
-        timed = image.format != "TIFF"
-        if timed:
-            shown = ((page, _delay(page)) for page in _pages(image, path))
-            play(shown, lambda page: framing.fit(_as_shown(page)), fps, out)
-    if not timed:
-        decode_image(path, framing, out)
-        out.end()
+def decode(path: Path, options: Options, framing: Framing, out: Writer) -> None:
+    """Write a GIF or another animated image as one recording."""
+    delays = ((page, page.info.get("duration", 0)) for page in pages(path, options, framing))
+    shown = ((page, ms / 1000 if ms > 10 else 0.1) for page, ms in delays)  # As browsers do.
+    play(shown, lambda page: framing.fit(as_shown(page)), options.fps, out)
+
+
+def as_shown(page: Image.Image) -> Image.Image:
+    """The page upright and in sRGB, as L or RGB, with alpha if it has any."""
+    mode = ("L" if _is_grey(page) else "RGB") + ("A" if page.has_transparency_data else "")
+    image = page.convert("CMYK" if page.mode == "CMYK" else mode)
+    if "exif" in image.info:
+        with suppress(*DECODING_ERRORS, TypeError):
+            ImageOps.exif_transpose(image, in_place=True)
+    profile = page.info.get("icc_profile")
+    if profile and not _is_grey(image) and (transform := _to_srgb(profile, image.mode)):
+        return transform.apply(image)
+    return image.convert("RGB") if image.mode == "CMYK" else image
+
+
+def from_deep(values: np.ndarray, framing: Framing) -> Image.Image:
+    """Values ``(H, W, 1 or 3)`` of any depth as a grey or RGB image."""
+    if values.shape[2] == 3 and values.dtype.name == "uint16" and framing.white("uint16") == 65535:
+        values = (values >> 8).astype(np.uint8)  # The same bytes as Pillow gives.
+    elif values.dtype != np.uint8:
+        values = framing.to_bytes(values)
+    return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
+
+
+def over_black(values: np.ndarray) -> np.ndarray:
+    """Values ``(H, W, C)`` without their last channel, which is alpha."""
+    opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
+    return (values[..., :-1] * (values[..., -1:] / opaque)).astype(values.dtype)
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path) -> Iterator[Image.Image]:
     with path.open("rb") as file, _PILLOW_SETTINGS, warnings.catch_warnings():
-        check_complete(file)
+        check_start(file)
         # Pillow warns of odd metadata, and its own limit is under a modern phone's photograph.
         warnings.simplefilter("ignore")
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
@@ -84,67 +109,41 @@ def _open(path: Path) -> Iterator[Image.Image]:
                 check_pixels(path, image.height, image.width)
                 yield image
         except UnidentifiedImageError as error:
-            raise Damaged("not an image, or its header is damaged") from error
-        except (KeyError, TypeError) as error:  # Pillow's answer to a TIFF with tags missing.
-            raise Damaged(f"its header is damaged: {error}") from error
+            raise unrecognised(file, "an image", (*IMAGES, ".gif")) from error
+        except (LookupError, TypeError, struct.error) as error:
+            raise Damaged("the file is cut short, or a header in it is damaged") from error
         finally:
             Image.MAX_IMAGE_PIXELS = limit
 
 
-def _count_pages(image: Image.Image) -> int:
-    # The further pictures in a camera's JPEG are previews and depth maps.
-    return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+def _frame_numbers(image: Image.Image) -> range:
+    if image.format == "MPO":  # A camera's further pictures are previews and depth maps.
+        return range(1)
+    # An animated PNG may start with a picture that is shown only where animations are not.
+    return range(1 if image.info.get("default_image") else 0, getattr(image, "n_frames", 1))
 
 
-def _pages(image: Image.Image, path: Path) -> Iterator[Image.Image]:
-    for page in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
-        check_pixels(path, page.height, page.width)
-        yield page
+def _stored_as(image: Image.Image) -> str:
+    """Pillow's name for how the pixels of a PNG lie in the file."""
+    return str(image.tile[0][3]) if image.format == "PNG" and image.tile else ""  # type: ignore[attr-defined]
 
 
-def _delay(page: Image.Image) -> float:
-    page.load()  # WebP tells a frame's delay only once it is decoded.
-    milliseconds = page.info.get("duration", 0)
-    return milliseconds / 1000 if milliseconds > 10 else 0.1  # As browsers do.
-
-
-def _orientation(image: Image.Image) -> int:
-    """The EXIF orientation that is still to be applied; Pillow turns a TIFF by itself."""
-    if image.format == "TIFF" or "exif" not in image.info:
-        return 1
-    try:
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    except DECODING_ERRORS:
-        return 1  # Broken metadata does not harm the picture.
-    return orientation if orientation in _TURNS else 1
+def _deep_values(image: Image.Image, path: Path) -> np.ndarray | None:
+    """``(H, W, 1 or 3)`` over black, if the image has more than 8 bits to a channel."""
+    if _stored_as(image).endswith(";16B") and not _is_grey(image) and not image.is_animated:  # type: ignore[attr-defined]
+        # Pillow keeps only the upper byte of these, which is four bits of a 12-bit camera's.
+        (frame,) = av.CodecContext.create("png", "r").decode(av.Packet(path.read_bytes()))
+        image.load()  # For any metadata after the pixels.
+        values = frame.to_ndarray(format="rgba64be" if image.has_transparency_data else None)
+        return over_black(values) if values.shape[2] == 4 else values
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return None
+    values = np.atleast_3d(np.asarray(image, np.float32 if image.mode == "F" else np.uint16))
+    return np.where(values == image.info.get("transparency"), 0, values)
 
 
 def _is_grey(image: Image.Image) -> bool:
     return image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
-
-
-def _as_shown(page: Image.Image) -> Image.Image:
-    """The page upright and in sRGB, as L or RGB, with alpha if it has any."""
-    page.load()
-    turn = _TURNS.get(_orientation(page))
-    image = page if turn is None else page.transpose(turn)
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)
-        if not np.isfinite(values).all():
-            raise Damaged("it holds NaN or infinite values")
-        white = (
-            65535
-            if image.mode != "F"
-            else next((w for w in (1, 255) if values.max() <= 1.5 * w), 65535)
-        )
-        return Image.fromarray(to_bytes(values, white))
-    profile = image.info.get("icc_profile")
-    if image.mode != "CMYK":
-        mode = "L" if _is_grey(image) else "RGB"
-        image = image.convert(mode + "A" if image.has_transparency_data else mode)
-    if profile and not _is_grey(image) and (transform := _to_srgb(profile, image.mode)):
-        return transform.apply(image)
-    return image.convert("RGB") if image.mode == "CMYK" else image
 
 
 @lru_cache(maxsize=8)

@@ -1,23 +1,11 @@
 """Telling video, audio and vectors apart, so that one ``--data`` flag serves all three."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Literal
 
-from flowkit_examples.data.listing import (
-    ARRAYS,
-    IMAGES,
-    SOUNDS,
-    TABLES,
-    VIDEOS,
-    PathLike,
-    existing,
-    list_files,
-    nothing_found,
-    suffix,
-)
-from flowkit_examples.data.read.array import stored_arrays
-from flowkit_examples.data.read.damage import DECODING_ERRORS
+from flowkit_examples.data import listing
+from flowkit_examples.data.listing import ARRAYS, IMAGES, SOUNDS, TABLES, VIDEOS, PathLike, suffix
+from flowkit_examples.data.read.picture_arrays import holds_pictures
 
 Kind = Literal["video", "audio", "vectors"]
 
@@ -29,12 +17,12 @@ def kind_of(path: PathLike, *, layout: str | None = None) -> Kind:
     cover picture or a table of labels does not. Arrays go by ``layout`` if it is given, and
     otherwise by their shape and type.
     """
-    path = existing(path)
-    if path.is_file() and suffix(path) == ".zip":
-        return "audio"
-    root, names = list_files(path, known := VIDEOS + IMAGES + SOUNDS + ARRAYS + TABLES)
+    found = listing.listed(path)
+    root, names = found.root, found.having(known := VIDEOS + IMAGES + SOUNDS + ARRAYS + TABLES)
     if not names:
-        raise nothing_found(path, "videos, frames, sounds, arrays or tables", known)
+        raise listing.nothing_found(found, "videos, frames, sounds, arrays or tables", known)
+    if suffix(names[0]) == ".zip":
+        return "audio"
     if any(suffix(name) in VIDEOS and suffix(name) != ".gif" for name in names):
         return "video"
     arrays = [name for name in names if suffix(name) in ARRAYS]
@@ -56,19 +44,3 @@ def kind_of(path: PathLike, *, layout: str | None = None) -> Kind:
         votes["video"] -= 3  # One picture may be a cover or a plot.
     order: tuple[Kind, ...] = ("audio", "vectors", "video")
     return max(order, key=votes.__getitem__)
-
-
-def holds_pictures(path: Path, alone: bool = False) -> bool | None:
-    """Whether an array file looks like frames rather than vectors; None if it cannot be read."""
-    try:
-        stored = stored_arrays(path)[0]
-    except DECODING_ERRORS:
-        return None
-    if len(stored.shape) != 3:
-        return len(stored.shape) > 3
-    _, height, width = stored.shape
-    if stored.dtype.kind in "bu":
-        return width > 4
-    # Three axes of floats are (T, H, W), a skeleton's (T, joints, 3), or a whole set's (N, T, D).
-    one_recording = stored.offsets is not None or not alone
-    return min(height, width) >= 16 and (one_recording or height == width)

@@ -1,89 +1,150 @@
-"""Decoding arrays of pictures, whatever their layout and type."""
+"""Decoding arrays of pictures, and telling from a shape and its motion which axis is which."""
 
-import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from flowkit_examples.data.cache import Header, Writer, blocks
+from flowkit_examples.data.damage import DECODING_ERRORS
 from flowkit_examples.data.limits import check_frames, check_pixels
-from flowkit_examples.data.read.array import StoredArray, stored_arrays
-from flowkit_examples.data.read.damage import Damaged
-from flowkit_examples.data.read.framing import Framing, to_bytes
-from flowkit_examples.data.read.layout import arranged, order_in_time, picture_layout
+from flowkit_examples.data.read.array import StoredArray, arranged, check_axes, stored_arrays
+from flowkit_examples.data.read.framing import Framing, Options, levels_of, out_of_range
 from flowkit_examples.errors import InputError
 
-# Resampling leaves floats a little outside their range.
-_OVERSHOOT = 0.25
+_CLIPS = ("THW", "THWC", "TCHW", "NTHW", "NTHWC", "NTCHW", "NCTHW")
+_IMAGES = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
 
 
-def probe_array(path: Path, layout: str | None, still: bool) -> Header:
+def probe(path: Path, options: Options) -> Header:
     arrays, frames, shapes = stored_arrays(path), 0, []
     for stored in arrays:
-        axes = dict(zip(picture_layout(stored, layout, still), stored.shape, strict=True))
+        axes = dict(zip(_layout(stored, options), stored.shape, strict=True))
         check_pixels(path, axes["H"], axes["W"])
-        check_frames(path, stored.longest(axes.get("N" if still else "T", 1)))
+        check_frames(path, stored.longest(axes.get("N" if options.still else "T", 1)))
         frames += axes.get("N", 1) * axes.get("T", 1)
         shapes.append((3 if axes.get("C", 1) > 2 else 1, axes["H"], axes["W"]))
     channels, heights, widths = zip(*shapes, strict=True)
-    levels = (arrays[0].dtype.name, max(_peak(stored) for stored in arrays))
+    levels = levels_of(path, (values for stored in arrays for values in stored.values()))
+    if levels and levels[1] > (1.5 * 255 if "float" in levels[0] else 65535):
+        raise out_of_range(path, f"values up to {levels[1]:.3g}")
     return Header((max(channels), min(heights), min(widths)), frames, levels)
 
 
-def white_level(path: Path, dtype: str, peak: float) -> int:
-    """The value that stands for white among arrays of one type, whose greatest is in ``path``."""
-    if "float" not in dtype:
-        return next(white for white in (1, 255, 65535) if peak <= white)
-    if 1 + _OVERSHOOT < peak < 8:  # Too high for one range, and all but black in the other.
-        raise _out_of_range(path, f"values up to {peak:.3g}")
-    return 1 if peak < 8 else 255
-
-
-def decode_array(
-    path: Path,
-    layout: str | None,
-    still: bool,
-    whites: dict[str, int],
-    framing: Framing,
-    out: Writer,
-) -> None:
+def pages(path: Path, options: Options, framing: Framing, start: int = 0) -> Iterator[Image.Image]:
     for stored in stored_arrays(path):
-        array, axes = stored.mapped(), picture_layout(stored, layout, still)
-        if still:
-            images = arranged(array, axes, "NHWC")
-            recordings = iter([(stored.label, images)])
+        images = arranged(stored.mapped(), _layout(stored, options), "NHWC")
+        yield from (_image(framing.to_bytes(values)) for values in images[start:])
+        start = max(0, start - len(images))
+
+
+def decode(path: Path, options: Options, framing: Framing, out: Writer) -> None:
+    for stored in stored_arrays(path):
+        array, axes = stored.mapped(), _layout(stored, options)
+        if options.still:
+            recordings = iter([(stored.label, arranged(array, axes, "NHWC"))])
         else:
-            if layout is None and (axes := order_in_time(stored, array, axes)).startswith("TN"):
+            if not options.layout and (axes := _order_in_time(stored, array, axes))[:2] == "TN":
                 out.note = f"time seems to come first, so it is read as --layout {axes}"
             recordings = stored.recordings(arranged(array, axes, "NTHWC"), "N" in axes)
         for suffix, frames in recordings:
-            for block in blocks(frames):
-                for fitted in framing.fit_all(to_bytes(block, whites[stored.dtype.name])):
-                    out.write(fitted)
+            for block in map(framing.to_bytes, blocks(frames)):
+                if block.shape[1:] == (framing.height, framing.width, framing.channels):
+                    out.write(block.transpose(0, 3, 1, 2))
+                else:
+                    for values in block:
+                        out.write(framing.fit(_image(values))[None])
             out.end(suffix)
 
 
-def _peak(stored: StoredArray) -> float:
-    """The greatest value, or for bytes any that shows them to be more than a mask."""
-    low, high = math.inf, -math.inf
-    for values in stored.values():
-        if stored.dtype.kind == "f" and not np.isfinite(values).all():
-            raise Damaged("it holds NaN or infinite values")
-        low, high = min(low, float(values.min())), max(high, float(values.max()))
-        if stored.dtype == np.uint8 and high > 1:
-            return 255
-    if stored.dtype.kind == "f":
-        white = 1 if high < 8 else 255
-        inside = -_OVERSHOOT * white <= low and high <= (1 + _OVERSHOOT) * 255
-    else:
-        inside = low >= 0 and high <= 65535
-    if not inside:
-        raise _out_of_range(stored.path, f"values from {low:.3g} to {high:.3g}")
-    return high
+def holds_pictures(path: Path, alone: bool = False) -> bool | None:
+    """Whether an array file looks like frames rather than vectors; None if it cannot be read."""
+    try:
+        stored = stored_arrays(path)[0]
+    except DECODING_ERRORS:
+        return None
+    if len(stored.shape) != 3:
+        return len(stored.shape) > 3
+    _, height, width = stored.shape
+    if stored.dtype.kind in "bu":
+        return width > 4
+    # Three axes of floats are (T, H, W), a skeleton's (T, joints, 3), or a whole set's (N, T, D).
+    one_recording = stored.offsets is not None or not alone
+    return min(height, width) >= 16 and (one_recording or height == width)
 
 
-def _out_of_range(path: Path, got: str) -> InputError:
+def _image(values: np.ndarray) -> Image.Image:
+    return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
+
+
+def _layout(stored: StoredArray, options: Options) -> str:
+    """The layout that was given, or else the only usual one that fits the shape.
+
+    Whether N or T comes first does not show in a shape: `_order_in_time` settles that.
+    """
+    if options.layout is not None:
+        return check_axes(stored, options.layout)
+    known = _IMAGES if options.still else [k for k in _CLIPS if not (stored.offsets and "N" in k)]
+    sizes = {
+        k: dict(zip(k, stored.shape, strict=True)) for k in known if len(k) == len(stored.shape)
+    }
+    # Alpha is expected only on the last axis; four of anything elsewhere are frames or clips.
+    fits = [k for k in sizes if sizes[k].get("C", 1) in ((1, 3, 4) if k[-1] == "C" else (1, 3))]
+    # Pictures 4 pixels wide or less are likelier to be channels, or a skeleton's coordinates.
+    if max(stored.shape[-2:], default=0) > 4:
+        fits = [k for k in fits if min(sizes[k]["H"], sizes[k]["W"]) > 4 or "C" in k]
+        fits = [k for k in fits if min(sizes[k]["H"], sizes[k]["W"]) > 4] or fits
+    if not options.still or stored.shape[:1] == (1,):
+        fits = [k for k in fits if "C" in k] or fits
+    if len(fits) > 1:
+        raise _ambiguous(stored, fits)
+    if not fits:
+        raise InputError(
+            f"{stored.path}: expected an array laid out as one of {', '.join(known)} with 1, 3 or "
+            f"4 channels, got shape {stored.shape}; name its axes with --layout"
+        )
+    return fits[0]
+
+
+def _order_in_time(stored: StoredArray, array: np.ndarray, layout: str) -> str:
+    """``layout``, with N and T exchanged if the pictures show that time comes first.
+
+    Along time, neighbours are more alike than frames far apart. Sorted clips can be so too, so time
+    is put first only where it is also the shorter axis, as in Moving MNIST.
+    """
+    if not layout.startswith("NT") or 1 in array.shape[:2]:
+        return layout
+    exchanged = "TN" + layout[2:]
+    sample = _thumbnails(arranged(array, layout, "NTHWC"))
+    first, second = _is_smooth(sample), _is_smooth(sample.swapaxes(0, 1))
+    first_shorter = array.shape[0] < array.shape[1]
+    if first and not second and first_shorter:
+        return exchanged
+    # With a channel axis, clips come first by every convention.
+    if "C" in layout or (second and not first) or (first == second and not first_shorter):
+        return layout
+    raise _ambiguous(stored, (layout, exchanged))
+
+
+def _thumbnails(clips: np.ndarray) -> np.ndarray:
+    """Up to 16 by 16 frames, each averaged to about 4 by 4 pixels so that fast motion is smooth."""
+    step = max(1, min(clips.shape[2:4]) // 32)
+    sample = clips[:16, :16, : 256 * step : step, : 256 * step : step]
+    for axis in (2, 3):
+        parts = np.array_split(sample, min(4, sample.shape[axis]), axis)
+        sample = np.stack([part.mean(axis, dtype=np.float32) for part in parts], axis)
+    return sample
+
+
+def _is_smooth(sample: np.ndarray) -> bool:
+    # For unrelated pictures, the mean square step is twice the variance.
+    return bool(np.square(np.diff(sample, axis=0)).mean() <= 1.2 * sample.var(0, ddof=1).mean())
+
+
+def _ambiguous(stored: StoredArray, layouts: Iterable[str]) -> InputError:
     return InputError(
-        f"{path}: expected pixels from 0 to 1, from 0 to 255, or whole numbers up to 65535, "
-        f"got {got}; rescale them"
+        f"{stored.path}: the axes of shape {stored.shape} are ambiguous; pass "
+        + " or ".join(f"--layout {layout}" for layout in layouts)
+        + " (N clips or images, T time, C channels, H height, W width)"
     )

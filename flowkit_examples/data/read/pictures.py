@@ -1,40 +1,37 @@
-"""Reading a user's videos and images."""
+"""Reading a user's videos and images: which files are recordings, and what their frames become.
 
-import logging
+Each kind of file has a module with ``probe`` and ``decode``, and with ``pages`` if it holds images.
+"""
+
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
-from flowkit_examples.data import cache
+import numpy as np
+from PIL import Image
+
+from flowkit_examples.data import cache, listing
 from flowkit_examples.data.cache import Header, Plan, Writer
-from flowkit_examples.data.limits import MAX_FPS, MAX_SIDE, check_frames
-from flowkit_examples.data.listing import (
-    ARRAYS,
-    IMAGES,
-    VIDEOS,
-    PathLike,
-    existing,
-    list_files,
-    natural_key,
-    nothing_found,
-    stamp,
-    suffix,
+from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, reading, reason
+from flowkit_examples.data.limits import MAX_FPS, MAX_PIXELS, MAX_SIDE, MIN_FPS, check_frames
+from flowkit_examples.data.listing import ARRAYS, IMAGES, VIDEOS, PathLike, suffix
+from flowkit_examples.data.read import image, picture_arrays, tiff, video
+from flowkit_examples.data.read.array import given_layout
+from flowkit_examples.data.read.framing import (
+    Framing,
+    Options,
+    frame_size,
+    out_of_range,
+    white_level,
 )
-from flowkit_examples.data.read.damage import DECODING_ERRORS, Damaged, reason
-from flowkit_examples.data.read.framing import CROPS, Framing, frame_size
-from flowkit_examples.data.read.image import decode_animation, decode_image, has_colour, probe_image
-from flowkit_examples.data.read.kinds import holds_pictures
-from flowkit_examples.data.read.layout import given_layout
-from flowkit_examples.data.read.picture_arrays import decode_array, probe_array, white_level
-from flowkit_examples.data.read.video import decode_video, probe_video
-from flowkit_examples.data.sequences import Clips, Images, check_clip_length
+from flowkit_examples.data.sequences import Box, Clips, Images, check_clip_length
 from flowkit_examples.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 
 def read_clips(
@@ -48,6 +45,7 @@ def read_clips(
     layout: str | None = None,
     enlarge: bool = True,
     skip_damaged: bool = False,
+    whites: Mapping[str, float] | None = None,
 ) -> Clips:
     """Read video as a player shows it, into uint8 clips ``(T, C, H, W)``.
 
@@ -68,6 +66,7 @@ def read_clips(
         layout: The axes of arrays, such as ``"NTHWC"`` or ``"TNHW"``. By default they are inferred.
         enlarge: If false, ``size`` is lowered until no picture has to be enlarged.
         skip_damaged: Leave out damaged files, with a warning that names each.
+        whites: The ``whites`` of other data, so that a dark file is as dark as it was among them.
 
     Raises:
         InputError: If a file is damaged or past a limit, or an array's layout is ambiguous.
@@ -81,22 +80,18 @@ def read_clips(
         (['walk.npy[0:8]', 'walk.npy[8:16]'], torch.Size([8, 3, 32, 32]))
     """
     check_clip_length(frames)
-    if fps is not None and not 0 < fps <= MAX_FPS:
-        raise InputError(f"expected --fps to be above 0 and at most {MAX_FPS}, got {fps}")
+    if fps is not None and not MIN_FPS <= fps <= MAX_FPS:
+        raise InputError(f"expected --fps to be from {MIN_FPS} to {MAX_FPS} a second, got {fps}")
+    frame_size(size)
     layout = given_layout(layout, "NTCHW", "HW")
-    fitting = "pad" if crop == "none" else crop
-    options = _Options(frame_size(size), fitting, channels, layout, enlarge, fps and float(fps))
-    if crop == "none" and not isinstance(size, tuple | list):
-        options = replace(options, size=None, longest=size)
-    path = existing(path)
-    root, names = list_files(path, known := VIDEOS + IMAGES + ARRAYS)
-    folders: dict[str, list[str]] = {}
-    if path.is_dir():
-        root, names, folders = _recordings(root, _without_side_arrays(root, names))
-    if not names:
-        raise nothing_found(path, "videos, frames or arrays", known)
-    reader = _Reader(root, names, options, folders)
-    return Clips(cache.load(path, [options], reader, skip_damaged), names, frames)
+    sizes, fps, whites = _sizes(size, None, crop), fps and float(fps), dict(whites or {})
+    options = Options(*sizes, channels, layout, enlarge, fps, still=False, whites=whites)
+    found = listing.listed(path)
+    root, names = _picture_files(found, "videos, frames or arrays", VIDEOS + IMAGES + ARRAYS)
+    reader = _Reader(root, names, options)
+    if found.path.is_dir():
+        reader = _with_folders_of_frames(reader)
+    return Clips(cache.load(found.path, [options], reader, skip_damaged), reader.names, frames)
 
 
 def read_images(
@@ -109,6 +104,7 @@ def read_images(
     layout: str | None = None,
     enlarge: bool = True,
     skip_damaged: bool = False,
+    whites: Mapping[str, float] | None = None,
 ) -> Images:
     """Read images as a viewer shows them, into uint8 tensors ``(C, H, W)``.
 
@@ -117,10 +113,11 @@ def read_images(
         size: The side of a square image, or its height and width. By default, the commonest size.
         longest: Without a ``size``, scale the commonest size down until no side is longer.
         channels: 1 or 3. By default 1 if no image has any colour.
-        crop: ``"center"``, ``"pad"`` or ``"stretch"``, as in `read_clips`.
+        crop: ``"center"``, ``"pad"``, ``"stretch"`` or ``"none"``, as in `read_clips`.
         layout: The axes of arrays, such as ``"NHWC"``. By default they are inferred.
         enlarge: If false, a given ``size`` is lowered until no image has to be enlarged.
         skip_damaged: Leave out damaged files, with a warning that names each.
+        whites: The ``whites`` of other data, so that a dark file is as dark as it was among them.
 
     Raises:
         InputError: If a file is damaged or past a limit, or an array's layout is ambiguous.
@@ -133,150 +130,125 @@ def read_images(
         >>> images.names[4], images.frames([0, 4]).shape
         ('digits.npy[4]', torch.Size([2, 1, 28, 28]))
     """
-    sides, layout = None if size is None else frame_size(size), given_layout(layout, "NCHW", "HW")
+    layout = given_layout(layout, "NCHW", "HW")
+    sizes, whites = _sizes(size, longest, crop), dict(whites or {})
+    options = Options(*sizes, channels, layout, enlarge, fps=None, still=True, whites=whites)
+    found = listing.listed(path)
+    root, names = _picture_files(found, "images or arrays", (*IMAGES, ".gif", *ARRAYS))
+    reader = _Reader(root, names, options)
+    entry = cache.load(found.path, [options], reader, skip_damaged)
+    return Images(entry, names, partial(_original, root.absolute(), options, entry.contents.plan))
+
+
+def _sizes(
+    size: int | tuple[int, int] | None, longest: int | None, crop: str
+) -> tuple[tuple[int, int] | None, int | None, str]:
+    """The three, checked. No crop is the commonest shape, with bars for any other."""
+    if crop not in ("center", "pad", "stretch", "none"):
+        raise InputError(f"expected --crop to be center, pad, stretch or none, got {crop!r}")
     if crop == "none" and size is not None and not isinstance(size, tuple | list):
-        sides, longest = None, size
-    crop = "pad" if crop == "none" else crop
-    options = _Options(sides, crop, channels, layout, enlarge, still=True, longest=longest)
-    path = existing(path)
-    root, names = list_files(path, known := (*IMAGES, ".gif", *ARRAYS))
+        size, longest = None, size
+    sides = None if size is None else frame_size(size)
+    longest = None if longest is None else max(frame_size(longest))
+    return sides, longest, "pad" if crop == "none" else crop
+
+
+def _picture_files(path: PathLike, what: str, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
+    """The files to read. Arrays of labels or landmarks are left out, unless there is no other."""
+    root, names = listing.list_files(path, suffixes)
     if not names:
-        raise nothing_found(path, "images or arrays", known)
-    names = _without_side_arrays(root, names)
-    return Images(cache.load(path, [options], _Reader(root, names, options), skip_damaged), names)
-
-
-@dataclass(frozen=True)
-class _Options:
-    size: tuple[int, int] | None
-    crop: str
-    channels: int | None
-    layout: str | None
-    enlarge: bool
-    fps: float | None = None
-    still: bool = False
-    longest: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.crop not in CROPS:
-            raise InputError(f"expected --crop to be center, pad or stretch, got {self.crop!r}")
-        if self.longest is not None:
-            frame_size(self.longest)
-        if self.channels not in (None, 1, 3):
-            raise InputError(f"expected 1 or 3 channels, got {self.channels}")
-
-
-def _without_side_arrays(root: Path, names: list[str]) -> list[str]:
-    """Leave out arrays of labels or landmarks, unless there is nothing else."""
-    aside = [n for n in names if suffix(n) in ARRAYS and holds_pictures(root / n) is False]
-    if len(aside) in (0, len(names)):
-        return names
-    more = f" and {len(aside) - 1} more" if len(aside) > 1 else ""
-    logger.warning("left out %s%s: not an array of pictures", root / aside[0], more)
-    return sorted(set(names) - set(aside), key=natural_key)
-
-
-def _recordings(root: Path, files: list[str]) -> tuple[Path, list[str], dict[str, list[str]]]:
-    """The root, the recordings' names, and the frames of those recordings that are folders."""
-    names = [name for name in files if suffix(name) not in IMAGES]
-    beside = Counter(name.rpartition("/")[0] for name in names)
-    images: dict[str, list[str]] = {}
-    for name in files:
-        if suffix(name) in IMAGES:
-            images.setdefault(name.rpartition("/")[0], []).append(name)
-    folders = {}
-    for folder, found in images.items():
-        # A cover picture has no number, and thumbnails are about as many as their videos.
-        numbered = [name for name in found if re.search(r"\d", name.rpartition("/")[2])]
-        frames = numbered if len(numbered) > len(found) / 2 else found
-        if _is_stack(root / frames[0]):
-            names += frames
-        elif len(frames) > 2 * beside[folder]:
-            folders[folder] = frames
-    if names or any(len(frames) > 1 for frames in folders.values()):
-        folders = {folder: frames for folder, frames in folders.items() if len(frames) > 1}
-    if "" in folders and not names and len(folders) == 1:
-        # The path is itself the one folder of frames, and the clip takes its name.
-        root = root if root.name not in ("", "..") else root.resolve()
-        return root.parent, [root.name], {root.name: [f"{root.name}/{n}" for n in folders[""]]}
-    folders = {folder or ".": frames for folder, frames in folders.items()}
-    return root, sorted([*names, *folders], key=natural_key), folders
-
-
-def _is_stack(path: Path) -> bool:
-    try:
-        return probe_image(path).frames > 1
-    except DECODING_ERRORS:
-        return False
+        raise listing.nothing_found(path, what, suffixes)
+    arrays = (name for name in names if suffix(name) in ARRAYS)
+    aside = dict.fromkeys(n for n in arrays if picture_arrays.holds_pictures(root / n) is False)
+    if len(aside) == len(names):
+        return root, names
+    listing.left_out(root, list(aside), "not an array of pictures")
+    return root, [name for name in names if name not in aside]
 
 
 @dataclass
 class _Reader:
     root: Path
     names: list[str]
-    options: _Options
+    options: Options
     folders: dict[str, list[str]] = field(default_factory=dict)
+    """The frames of each recording that is a folder."""
 
     def stamp(self, name: str) -> str:
-        return " ".join(f"{n} {stamp(self.root / n)}" for n in self.folders.get(name, [name]))
+        files = self.folders.get(name, [name])
+        return " ".join(f"{file} {listing.stamp(self.root / file)}" for file in files)
 
     def probe(self, name: str) -> Header:
-        path, options = self.root / name, self.options
+        path = self.root / name
         if frames := self.folders.get(name):
             check_frames(path, len(frames))
-            with _naming(frames[0]):
-                return Header((3, *probe_image(self.root / frames[0]).shape[1:]), len(frames))
-        if suffix(name) in ARRAYS:
-            return probe_array(path, options.layout, options.still)
-        if options.still:
-            return probe_image(path)
-        if not _is_for_pillow(path):
-            return probe_video(path, options.fps)
-        header = probe_image(path)
+            first = self._probe_frame(frames[0])
+            # Frames of more than 8 bits share one white, which takes a look at them all.
+            deep = [self._probe_frame(frame).levels for frame in frames] if first.levels else []
+            levels = max(filter(None, deep), default=None)
+            return Header((3, *first.shape[1:]), len(frames), levels)
+        kind = _kind(path, self.options)
+        header: Header = kind.probe(path, self.options)
+        if self.options.still or kind not in (image, tiff):
+            return header
         if header.frames == 1 and suffix(name) in IMAGES:
             raise Damaged("a still image, not a video; give the folder that holds all the frames")
-        return Header((3, *header.shape[1:]), 0 if options.fps else header.frames)
+        count = 0 if self.options.fps else header.frames
+        return header._replace(shape=(3, *header.shape[1:]), frames=count)
 
     def plan(self, headers: dict[str, Header]) -> Plan:
+        size, notes = self._size(headers)
         peaks: dict[str, tuple[float, str]] = {}
         for name, header in headers.items():
             if header.levels:
                 dtype, peak = header.levels
                 peaks[dtype] = max(peaks.get(dtype, (peak, name)), (peak, name))
-        whites = {d: white_level(self.root / name, d, peak) for d, (peak, name) in peaks.items()}
-        coloured = (self._is_coloured(n) for n, header in headers.items() if header.shape[0] == 3)
-        channels = self.options.channels or (3 if any(coloured) else 1)
-        size, note = self._size(headers)
-        return {"shape": [channels, *size], "dtype": "uint8", "whites": whites, "note": note}
+        whites = dict(self.options.whites)
+        for dtype, (peak, name) in peaks.items():
+            if (white := white_level(dtype, peak)) <= whites.get(dtype, 0):
+                continue
+            if "float" in dtype and white == 255 and peak < 8:  # All but black.
+                raise out_of_range(self.root / name, f"values up to {peak:.3g}")
+            if dtype in whites or white not in (1, 255, 65535):
+                notes.append(f"{white:g} is taken as white, since {dtype} values reach {peak:g}")
+            whites[dtype] = white
+        small = Framing(3, 85, 85, "stretch", whites)
+        coloured = (self._has_colour(n, small) for n, h in headers.items() if h.shape[0] == 3)
+        shape = [self.options.channels or (3 if any(coloured) else 1), *size]
+        return {"shape": shape, "dtype": "uint8", "whites": whites, "note": "; ".join(notes)}
 
     def decode(self, name: str, plan: Plan, out: Writer) -> None:
-        path, options = self.root / name, self.options
-        channels, height, width = plan["shape"]
-        framing = Framing(channels, height, width, options.crop)
+        path, framing = self.root / name, _framing(self.options, plan)
         if name in self.folders:
             for frame in self.folders[name]:
                 with _naming(frame):
-                    decode_image(self.root / frame, framing, out)
-            out.end()
-        elif suffix(name) in ARRAYS:
-            decode_array(path, options.layout, options.still, plan["whites"], framing, out)
-        elif options.still:
-            decode_image(path, framing, out)
-            out.end()
+                    self._write_pages(self.root / frame, framing, out)
+        elif self.options.still and suffix(name) not in ARRAYS:
+            self._write_pages(path, framing, out)
         else:
-            (decode_animation if _is_for_pillow(path) else decode_video)(
-                path, framing, options.fps, out
-            )
+            _kind(path, self.options).decode(path, self.options, framing, out)
+        out.end()
 
-    def _is_coloured(self, name: str) -> bool:
+    def _probe_frame(self, name: str) -> Header:
+        with _naming(name):
+            return _kind(self.root / name, self.options).probe(self.root / name, self.options)
+
+    def _write_pages(self, path: Path, framing: Framing, out: Writer) -> None:
+        with _pages(path, self.options, framing) as pages:
+            for page in pages:
+                out.write(framing.fit(image.as_shown(page))[None])
+
+    def _has_colour(self, name: str, framing: Framing) -> bool:
         if not self.options.still or suffix(name) in ARRAYS:
             return True
         try:
-            return has_colour(self.root / name)
+            with _pages(self.root / name, self.options, framing) as pages:
+                colours = (np.asarray(page.convert("RGB")) for page in pages)
+                return any((pixels != pixels[..., :1]).any() for pixels in colours)
         except DECODING_ERRORS:
             return False  # It is named when it is decoded.
 
-    def _size(self, headers: dict[str, Header]) -> tuple[tuple[int, ...], str]:
+    def _size(self, headers: dict[str, Header]) -> tuple[tuple[int, ...], list[str]]:
         """The frame's height and width, and what the user should be told about them."""
         size = self.options.size
         if size is None:
@@ -291,25 +263,90 @@ class _Reader:
                     f"{self.root}: expected at most {MAX_SIDE} pixels a side, got images "
                     f"{common[1]} wide by {common[0]} high; pass --size to scale them down"
                 )
-            return common, ""
+            return common, []
         if self.options.enlarge:
-            return size, ""
+            return size, []
         framing = Framing(1, *size, self.options.crop)
         spare = {name: framing.spare(*header.shape[1:]) for name, header in headers.items()}
         smallest = min(spare, key=spare.__getitem__)
         lowered = tuple(max(1, round(side * min(1, spare[smallest]))) for side in size)
         if spare[smallest] >= min(1, statistics.median(spare.values())):
-            return lowered, ""
-        return lowered, (
+            return lowered, []
+        return lowered, [
             f"{smallest} is smaller than most, and lowers the frame size to "
             f"{lowered[0]} high by {lowered[1]} wide"
-        )
+        ]
 
 
-def _is_for_pillow(path: Path) -> bool:
-    """Whether a file is a GIF or another kind of image; many a downloaded .gif is an MP4."""
+def _with_folders_of_frames(reader: _Reader) -> _Reader:
+    """A reader of the same files, for which the images in one folder are one recording."""
+    root, options = reader.root, reader.options
+    names = [name for name in reader.names if suffix(name) not in IMAGES]
+    beside = Counter(name.rpartition("/")[0] for name in names)
+    images: dict[str, list[str]] = {}
+    for name in reader.names:
+        if suffix(name) in IMAGES:
+            images.setdefault(name.rpartition("/")[0], []).append(name)
+    folders = {}
+    for folder, found in images.items():
+        # A cover picture has no number, and thumbnails are about as many as their videos.
+        numbered = [name for name in found if re.search(r"\d", name.rpartition("/")[2])]
+        frames = numbered if len(numbered) > len(found) / 2 else found
+        if _is_stack(root / frames[0], options):
+            names += frames
+        elif len(frames) > 2 * beside[folder]:
+            folders[folder] = frames
+    if names or any(len(frames) > 1 for frames in folders.values()):
+        folders = {folder: frames for folder, frames in folders.items() if len(frames) > 1}
+    used = set(names).union(*folders.values())
+    listing.left_out(root, [n for n in reader.names if n not in used], "not frames of a recording")
+    if list(folders) == [""] and not names:
+        # The path is itself the one folder of frames, and the clip takes its name.
+        root = root if root.name not in ("", "..") else root.resolve()
+        frames = [f"{root.name}/{name}" for name in folders[""]]
+        return _Reader(root.parent, [root.name], options, {root.name: frames})
+    folders = {folder or ".": frames for folder, frames in folders.items()}
+    return _Reader(root, sorted([*names, *folders], key=listing.natural_key), options, folders)
+
+
+def _is_stack(path: Path, options: Options) -> bool:
+    try:
+        return _kind(path, options).probe(path, options).frames > 1
+    except DECODING_ERRORS:
+        return False
+
+
+def _kind(path: Path, options: Options) -> ModuleType:
+    """The module that reads a file. Content counts first: many a downloaded .gif is an MP4."""
+    if suffix(path) in ARRAYS:
+        return picture_arrays
     with path.open("rb") as file:
-        return file.read(4) == b"GIF8" or suffix(path) in IMAGES
+        magic = file.read(4)
+    if magic in tiff.MAGIC:
+        return tiff
+    return image if options.still or magic == b"GIF8" or suffix(path) in IMAGES else video
+
+
+def _pages(
+    path: Path, options: Options, framing: Framing, start: int = 0
+) -> closing[Generator[Image.Image, None, None]]:
+    return closing(_kind(path, options).pages(path, options, framing, start))
+
+
+def _framing(options: Options, plan: Plan) -> Framing:
+    channels, height, width = plan["shape"]
+    return Framing(channels, height, width, options.crop, plan["whites"])
+
+
+def _original(
+    root: Path, options: Options, plan: Plan, name: str, page: int
+) -> tuple[np.ndarray, Box]:
+    framing = _framing(options, plan)
+    unreduced = replace(framing, height=MAX_PIXELS)
+    with reading(root / name), _pages(root / name, options, unreduced, page) as pages:
+        picture = image.as_shown(next(pages))
+    whole = Framing(1 if "L" in picture.mode else 3, picture.height, picture.width, "stretch")
+    return whole.fit(picture).copy(), framing.box(*picture.size)
 
 
 @contextmanager

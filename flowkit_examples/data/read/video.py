@@ -1,5 +1,6 @@
 """Decoding a video file to what a player shows."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +14,11 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
 from flowkit_examples.data.cache import Header, Writer
+from flowkit_examples.data.damage import Damaged
 from flowkit_examples.data.limits import check_frames, check_pixels
-from flowkit_examples.data.read.damage import Damaged
-from flowkit_examples.data.read.framing import Framing
-from flowkit_examples.data.read.hdr import HLG, PQ, tone_map
+from flowkit_examples.data.listing import VIDEOS
+from flowkit_examples.data.read.framing import Framing, Options, play
 from flowkit_examples.data.read.media import open_media
-from flowkit_examples.data.read.timing import play
 
 # Without the last two, FFmpeg's conversion to RGB is darker by a level or two.
 _SCALING = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
@@ -34,38 +34,44 @@ _TURNS = {
     (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
 }
 
+_PQ, _HLG = 16, 18  # FFmpeg's numbers for the two HDR transfer functions.
+_PAPER_WHITE = 203  # In candelas a square metre.
+_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_BT2020_TO_BT709 = np.array(
+    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
+)
 
-def probe_video(path: Path, fps: float | None) -> Header:
+
+def probe(path: Path, options: Options) -> Header:
     with _open(path) as (container, stream):
         seconds = float((stream.duration or 0) * (stream.time_base or 0))
         seconds = seconds or (container.duration or 0) / av.time_base
-        if fps:
-            frames = int(seconds * fps)
+        if options.fps:
+            frames = int(seconds * options.fps)
         else:
             # A stream of variable rate may give its clock's rate, such as 90000, for its own.
             frames = stream.frames or int(seconds * min(float(stream.average_rate or 0), 60))
         check_frames(path, frames)
         for frame in container.decode(stream):
-            view = _View(stream, frame)
-            return Header((3, *view.size(frame)), frames)
+            return Header((3, *_View(container, stream, frame).size(frame)), frames)
     raise Damaged("it holds no frames")
 
 
-def decode_video(path: Path, framing: Framing, fps: float | None, out: Writer) -> None:
+def decode(path: Path, options: Options, framing: Framing, out: Writer) -> None:
     with _open(path) as (container, stream):
         view = None
 
         def convert(frame: av.VideoFrame) -> np.ndarray:
             nonlocal view
-            view = view or _View(stream, frame)
+            view = view or _View(container, stream, frame)
             return view.fit(frame, framing)
 
-        play(_shown(container, stream), convert, fps, out)
+        play(_shown(container, stream), convert, options.fps, out)
 
 
 @contextmanager
 def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    with path.open("rb") as file, open_media(file, "a video") as container:
+    with path.open("rb") as file, open_media(file, "a video", VIDEOS) as container:
         streams = [
             s for s in container.streams.video if not s.disposition & Disposition.attached_pic
         ]
@@ -105,9 +111,15 @@ def _shown(
 
 
 class _View:
-    """How a stream's frames are turned, stretched and coloured on their way to the screen."""
+    """How a stream's frames are cropped, turned, stretched and coloured for the screen."""
 
-    def __init__(self, stream: av.VideoStream, first: av.VideoFrame) -> None:
+    def __init__(
+        self, container: InputContainer, stream: av.VideoStream, first: av.VideoFrame
+    ) -> None:
+        # PyAV gives a QuickTime or Matroska file's crop only in its description of the streams.
+        about = container.dumps_format().partition(f"Stream #0:{stream.index}")[2].split("Stream #")
+        crop = re.search(r"Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", about[0])
+        self.left, self.right, self.top, self.bottom = map(int, crop.groups() if crop else "0000")
         self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
         self.reformatter = VideoReformatter()
         self.turn, self.sideways = None, False
@@ -121,14 +133,17 @@ class _View:
 
     def size(self, frame: av.VideoFrame) -> tuple[int, int]:
         """Height and width on screen."""
-        height, width = frame.height, max(1, round(frame.width * self.pixel_aspect))
+        height = max(1, frame.height - self.top - self.bottom)
+        width = max(1, round((frame.width - self.left - self.right) * self.pixel_aspect))
         return (width, height) if self.sideways else (height, width)
 
     def fit(self, frame: av.VideoFrame, framing: Framing) -> np.ndarray:
         height, width = self.size(frame)
-        factor = framing.reduction(frame.height, frame.width)
+        left, top = self.left, self.top
+        right, bottom = frame.width - self.right, frame.height - self.bottom
+        factor = framing.reduction(bottom - top, right - left)
         alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
-        hdr = frame.color_trc in (PQ, HLG)
+        hdr = frame.color_trc in (_PQ, _HLG)
         small = self.reformatter.reformat(
             frame,
             frame.width // factor,
@@ -137,7 +152,31 @@ class _View:
             interpolation=_SCALING,
             threads=1,
         ).to_ndarray()
-        image = Image.fromarray(tone_map(small, frame.color_trc) if hdr else small)
+        small = small[top // factor : bottom // factor, left // factor : right // factor]
+        image = Image.fromarray(_tone_map(small, frame.color_trc) if hdr else small)
         if self.turn is not None:
             image = image.transpose(self.turn)
         return framing.fit(image, width / height)
+
+
+def _tone_map(pixels: np.ndarray, transfer: int) -> np.ndarray:
+    """Turn HDR, as uint16 BT.2020 ``(H, W, 3)``, into uint8 BT.709.
+
+    Light up to half that of white paper is kept, and the rest is rolled off. The transfer
+    functions are those of ITU-R BT.2100. FFmpeg can do the same, but spends seconds on a table for
+    each file.
+    """
+    signal = pixels.astype(np.float32) / 65535
+    if transfer == _PQ:
+        root = signal ** (1 / 78.84375)
+        ratio = np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)
+        light = 10_000 * ratio ** (16384 / 2610)
+    else:
+        bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        scene = np.where(signal <= 0.5, signal**2 / 3, bright)
+        light = 1000 * scene * (scene @ _LUMINANCE)[..., None] ** 0.2
+    light = np.maximum(light @ _BT2020_TO_BT709.T, 0) / _PAPER_WHITE
+    # One factor for all three channels keeps the hue.
+    peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), light[..., 2].clip(0.5))[..., None]
+    light *= (1 - 0.25 / peak) / peak
+    return np.rint(255 * light ** (1 / 2.2)).astype(np.uint8)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from flowkit_examples.data.read.damage import DECODING_ERRORS, reason
+from flowkit_examples.data.damage import DECODING_ERRORS, reason
 from flowkit_examples.errors import InputError
 
 PARTS = ("body", "bottomwear", "topwear", "hair")

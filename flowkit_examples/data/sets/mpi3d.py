@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flowkit_examples.data.damage import DECODING_ERRORS, reason
 from flowkit_examples.data.read.array import StoredArray, stored_arrays
-from flowkit_examples.data.read.damage import DECODING_ERRORS, reason
 from flowkit_examples.data.sets.moving_sprites import random_walk
 from flowkit_examples.errors import InputError
 
