@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs pictures bench install-check
+.PHONY: demo test test-slow test-cuda lint docs pictures bench install-check
 
 demo: .venv/.installed  ## Train the video model on procedural sprites, and write its report.
-	$(BIN)/python examples/train_cnf_video.py --preset sprites --steps 1100 --autoencoder-steps 1200
+	$(BIN)/python examples/train_cnf_video.py --config examples/demo.toml
 
 test: lint  ## Run the linters and the tests.
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/.installed  ## Run the tests that make test leaves out.
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+
+test-cuda: .venv/.installed  ## Run the tests that need a GPU.
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA GPU')"
+	$(BIN)/pytest -q -m cuda
 
 lint: .venv/.installed
 	$(BIN)/ruff check
@@ -30,5 +37,5 @@ install-check:  ## Install the last commit from a wheel and a git URL, and run i
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[examples,dev,docs]"
+	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e ".[examples,dev,docs]"
 	touch $@

@@ -41,9 +41,13 @@ def is_stored(name: str) -> bool:
     return (RESULTS / f"{name}.json").is_file()
 
 
+def stored_whole(name: str) -> dict[str, Any]:
+    """What `store` wrote: the commit, the settings and the figures."""
+    return json.loads((RESULTS / f"{name}.json").read_bytes())
+
+
 def stored(name: str) -> Any:
-    """The figures that `store` wrote."""
-    return json.loads((RESULTS / f"{name}.json").read_bytes())["figures"]
+    return stored_whole(name)["figures"]
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

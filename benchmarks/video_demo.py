@@ -1,33 +1,21 @@
-"""The scores of ``make demo`` by seed: ``python -m benchmarks.video_demo``.
-
-Finished seeds are not trained again, and a broken one resumes.
-"""
+"""The scores and the time of ``make demo``: ``python -m benchmarks.video_demo``."""
 
 import json
-import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
 from pathlib import Path
 
 import torch
 from PIL import Image, ImageSequence
 
-from benchmarks.pages import IMAGES, RESULTS
-from flowkit_examples import cnf_video, files, launch
+from benchmarks.pages import IMAGES, ROOT, Tables, markdown, publish_all, store, stored
+from flowkit_examples import cnf_video
 from flowkit_examples.data.sets.moving_sprites import MovingSprites
 
-SEEDS = (0,)
-
-
-def scores_of(seed: int) -> dict[str, float]:
-    out = Path("runs", f"video-demo-{seed}")
-    if not (out / "report.html").exists():
-        flags = ["--preset", "sprites", "--steps", "1100", "--autoencoder-steps", "1200"]
-        flags += ["--seed", str(seed), "--out", str(out)]
-        launch.video(["train", *flags, *["--resume"] * out.exists()])
-    if seed == SEEDS[0]:
-        enlarge(out / "swaps.gif", IMAGES / "swaps.gif")
-    return flattened(json.loads((out / "metrics.json").read_text())) | {
-        "splices_found": splices_found(cnf_video.load(out))
-    }
+CONFIG = ROOT / "examples" / "demo.toml"
 
 
 def enlarge(source: Path, target: Path) -> None:
@@ -50,22 +38,44 @@ def splices_found(model: cnf_video.VideoModel, count: int = 500) -> float:
     return round((model.frame_log_prob(videos).argmin(1) == places).double().mean().item(), 4)
 
 
-def flattened(scores: dict, prefix: str = "") -> dict[str, float]:
-    flat = {}
-    for name, value in scores.items():
-        if isinstance(value, dict):
-            flat |= flattened(value, f"{prefix}{name}/")
-        elif isinstance(value, float):
-            flat[prefix + name] = float(f"{value:.4g}")
-    return flat
+def tables() -> Tables:
+    scores = stored("video_demo")
+    factors, tracks = scores["factors"].values(), scores["tracks"]
+    ours = " / ".join(f"{100 * factor['follows_static']:.0f}" for factor in factors)
+    trivial = " / ".join(f"{100 * factor['trivial']['first frames']:.0f}" for factor in factors)
+    rows = [
+        ["seconds from start to report", f"{scores['seconds']:.0f}", ""],
+        ["colour / shape / size follow f, %", ours, f"{trivial} by exchanging first frames"],
+        [
+            "motion error",
+            f"{tracks['motion']:.3f}",
+            f"{tracks['motion_reconstructed']:.3f} reconstructed",
+        ],
+        *(
+            [
+                f"{name} of sampled motion, grid steps",
+                f"{tracks[name]['new_dynamic']:.2f}",
+                f"{tracks[name]['real']:.2f} real",
+            ]
+            for name in ("speed", "acceleration")
+        ),
+        ["a spliced frame is its clip's least likely, %", f"{100 * scores['splices']:.1f}", "12.5"],
+        ["largest error of the flow's round trip, float32", f"{scores['round_trip']:.1e}", ""],
+    ]
+    return {("video-results.md", "demo"): markdown(["", "flowkit", "compare with"], rows)}
 
 
 def main() -> None:
-    runs = [scores_of(seed) for seed in SEEDS]
-    table = {name: [run[name] for run in runs] for name in runs[0]}
-    files.write_json(RESULTS / "video_demo.json", table)
-    for name, values in table.items():
-        print(f"{name:40} median {statistics.median(values):<10.4g} seeds {values}")
+    with tempfile.TemporaryDirectory() as folder:
+        out, start = Path(folder, "run"), time.perf_counter()
+        script = ROOT / "examples" / "train_cnf_video.py"
+        subprocess.run([sys.executable, script, "--config", CONFIG, "--out", out], check=True)
+        scores = {"seconds": time.perf_counter() - start}
+        scores |= json.loads((out / "metrics.json").read_bytes())
+        scores["splices"] = splices_found(cnf_video.load(out))
+        enlarge(out / "swaps.gif", IMAGES / "swaps.gif")
+    store("video_demo", tomllib.loads(CONFIG.read_text()), scores)
+    publish_all(tables())
 
 
 if __name__ == "__main__":

@@ -39,9 +39,19 @@ def trials(data: str, model: str) -> list[Job]:
     ]
 
 
+def measure(data: str) -> None:
+    """Run whatever is not stored yet of a set's jobs."""
+    for job in ours(data) + grouped(data) * (data in RECORDINGS):
+        job.measure()
+    for model in BASELINES:
+        for job in trials(data, model):
+            job.measure()
+        baseline(data, model).measure()
+
+
 def baseline(data: str, model: str) -> Job:
     """The best of the trials on this very set, to be scored on the test clips."""
-    best = max(trials(data, model), key=lambda job: _merit(job.measure()))
+    best = max(trials(data, model), key=lambda job: _merit(job.stored()))
     return replace(best, name=best.name.removesuffix("-validation"), tuning=False)
 
 

@@ -3,20 +3,14 @@
     FLOWKIT_DATA=FOLDER OMP_NUM_THREADS=1 python -m benchmarks.video_table [SET ...]
 
 It skips a run whose figures are in benchmarks/results/video, and resumes a broken one. Several
-processes can work at once, each on sets of its own.
+processes can work at once, each on sets of its own; a call with no set then writes the page.
 """
 
 import argparse
 import statistics
 
-from benchmarks.pages import markdown, publish
-from benchmarks.video_jobs import (
-    BASELINES,
-    baseline,
-    grouped,
-    ours,
-    preset,
-)
+from benchmarks.pages import Tables, markdown, publish_all
+from benchmarks.video_jobs import BASELINES, baseline, grouped, measure, ours, preset
 from benchmarks.video_runs import Job, Scores
 from benchmarks.video_sets import RECORDINGS, SPRITES
 from flowkit_examples.cnf_video.trivial import SUMMARIES
@@ -44,7 +38,7 @@ def follows(scores: Scores) -> list[float]:
 
 def swap_cells(*jobs: Job) -> list[str]:
     """The mean of the runs, with their range if they differ."""
-    cells, runs = [], [job.measure() for job in jobs]
+    cells, runs = [], [job.stored() for job in jobs]
     for index, values in enumerate(zip(*map(follows, runs), strict=True)):
         show = percent if index < len(runs[0]["factors"]) else "{:.3f}".format
         low, high = show(min(values)), show(max(values))
@@ -53,7 +47,7 @@ def swap_cells(*jobs: Job) -> list[str]:
 
 
 def swap_table(data: str) -> str:
-    whole = ours(data)[0].measure()
+    whole = ours(data)[0].stored()
     factors, tracks = whole["factors"], whole.get("tracks")
 
     def row(title: str, shares: list[float], motion: float | None) -> list[str]:
@@ -88,7 +82,7 @@ def swap_table(data: str) -> str:
 def probe_table() -> str:
     rows = []
     for data in SETS:
-        runs = [job.measure()["factors"] for job in ours(data)]
+        runs = [job.stored()["factors"] for job in ours(data)]
         names = [name for name, factor in runs[0].items() if factor["side"] == "static"]
         cells = [
             " / ".join(f"{100 * statistics.mean(r[name][key] for r in runs):.0f}" for name in names)
@@ -101,7 +95,7 @@ def probe_table() -> str:
 def paper_table() -> str:
     rows = []
     for data, published in PUBLISHED.items():
-        factors = [ours(data)[0].measure()["factors"][name] for name in published]
+        factors = [ours(data)[0].stored()["factors"][name] for name in published]
         variety = (
             f"{statistics.mean(factor[key] for factor in factors):.2f}"
             for key in ("inception_score", "intra_entropy", "inter_entropy")
@@ -112,6 +106,12 @@ def paper_table() -> str:
     return markdown(["set", "factors", "Acc", "published Acc", "IS", "H(y\\|x)", "H(y)"], rows)
 
 
+def tables() -> Tables:
+    made = {data: swap_table(data) for data in SETS}
+    made |= {"probes": probe_table(), "paper": paper_table()}
+    return {(PAGE, name): table for name, table in made.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sets", nargs="*", help=f"any of {', '.join(SETS)}; by default all")
@@ -119,10 +119,9 @@ def main() -> None:
     if unknown := set(chosen) - set(SETS):
         parser.error(f"expected sets among {', '.join(SETS)}, got {unknown.pop()}")
     for data in chosen:
-        publish(PAGE, data, swap_table(data))
+        measure(data)
     if set(chosen) == set(SETS):
-        publish(PAGE, "probes", probe_table())
-        publish(PAGE, "paper", paper_table())
+        publish_all(tables())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Sphinx settings. Neither the build nor the pages need a network."""
 
 import re
+import runpy
+from pathlib import Path
 
 from docutils import nodes
 from docutils.utils.math.latex2mathml import tex2mathml
@@ -10,15 +12,22 @@ import flowkit
 project = "flowkit"
 copyright = "2026, the flowkit contributors"
 release = flowkit.__version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
 exclude_patterns = ["_build"]
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
-autodoc_default_options = {"members": True}
+# What a class inherits from flowkit is shown, and what it inherits from these is not.
+_OUTSIDE = (
+    "object, Module, Transform, Distribution, Sequence, Generic, tuple, _BasicAugmentationBase"
+)
+autodoc_default_options = {"members": True, "show-inheritance": True, "inherited-members": _OUTSIDE}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
-autodoc_typehints = "none"
+autodoc_typehints = "signature"
+autodoc_preserve_defaults = True
+python_use_unqualified_type_names = True
+python_maximum_signature_line_length = 90
 napoleon_use_ivar = True
 
 html_theme = "furo"
@@ -44,6 +53,20 @@ def block_math(writer, node):
     raise nodes.SkipNode
 
 
+def add_flags(app, name, source):
+    if name == "flags":
+        reference = runpy.run_path(str(Path(__file__).with_name("flags.py")))["reference"]
+        source[0] = source[0].replace("%FLAGS", reference())
+
+
+def is_borrowed(app, what, name, member, skip, options):
+    """Leave out a method that another library defines."""
+    module = getattr(member, "__module__", None) or "flowkit"
+    return True if callable(member) and not module.startswith("flowkit") else None
+
+
 def setup(app):
+    app.connect("source-read", add_flags)
+    app.connect("autodoc-skip-member", is_borrowed)
     # Browsers draw MathML themselves, where MathJax would be fetched from the network.
     app.add_html_math_renderer("mathml", (inline_math, None), (block_math, None))

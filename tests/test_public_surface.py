@@ -1,5 +1,6 @@
 """A snapshot of what programs may rely on. Run this file as a module to record additions."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -8,8 +9,10 @@ import typing
 from pathlib import Path
 
 import pytest
+import tyro
 
 import flowkit
+from flowkit_examples.command.parsing import flags_of
 from flowkit_examples.training.options import flag
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
@@ -18,7 +21,7 @@ PACKAGES = [
     *(f"flowkit.{found.name}" for found in pkgutil.iter_modules(flowkit.__path__) if found.ispkg),
     *(f"flowkit_examples.{name}" for name in (*COMMANDS.values(), "data")),
 ]
-OPERATORS = ("__call__", "__matmul__", "__getitem__", "__len__")
+OPERATORS = ("__call__", "__matmul__", "__pow__", "__getitem__", "__len__")
 # Programs are given these, and never build them.
 RETURNED = ("Affine", "Clips", "Diffeomorphism", "Images", "VideoModel")
 
@@ -46,16 +49,23 @@ def surface():
         for member in members(value) if inspect.isclass(value) else ():
             attribute = getattr(value, member)
             yield f"{name}.{member}{signature(attribute) if inspect.isfunction(attribute) else ''}"
-    for program, package in COMMANDS.items():
-        for name, kind in importlib.import_module(
+    for command, kind in commands().items():
+        hints = typing.get_type_hints(kind, include_extras=True)
+        for field in dataclasses.fields(kind):
+            hint = str(hints[field.name])
+            if "Suppress" not in hint:
+                shown = field.name.upper() if "Positional" in hint else flag(field.name)
+                yield " ".join([command, shown, *choices(hints[field.name])])
+
+
+def commands():
+    return {
+        f"flowkit-{program} {name}": flags_of(command)
+        for program, package in COMMANDS.items()
+        for name, command in importlib.import_module(
             f"flowkit_examples.{package}.cli"
-        ).COMMANDS.items():
-            hints = typing.get_type_hints(kind, include_extras=True)
-            for field in dataclasses.fields(kind):
-                hint = str(hints[field.name])
-                if "Suppress" not in hint:
-                    shown = field.name.upper() if "Positional" in hint else flag(field.name)
-                    yield " ".join([f"flowkit-{program}", name, shown, *choices(hints[field.name])])
+        ).COMMANDS.items()
+    }
 
 
 def choices(hint):
@@ -64,10 +74,79 @@ def choices(hint):
     return [choice for inner in typing.get_args(hint) for choice in choices(inner)]
 
 
+def name_of(line):
+    return line.partition("(")[0] if "(" in line else " ".join(line.split()[:3])
+
+
+def parameters(line):
+    """The positional names in order, and each name's default, or None if it is required."""
+    text = "(" + line.partition("(")[2] if "(" in line else "()"
+    found = ast.parse(f"def f{text}: ...").body[0].args
+    positional = [argument.arg for argument in found.posonlyargs + found.args]
+    defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults + found.kw_defaults
+    names = positional + [argument.arg for argument in found.kwonlyargs]
+    return positional, {n: d and ast.unparse(d) for n, d in zip(names, defaults, strict=True)}
+
+
+def still_serves(new, old):
+    """Tell whether every use of the old line still works, and means the same."""
+    if old.startswith("flowkit-"):
+        return len(new.split()) == 3 or set(old.split()) <= set(new.split())
+    (order, before), (new_order, now) = parameters(old), parameters(new)
+    kept = all(name in now and default in (None, now[name]) for name, default in before.items())
+    optional = all(now[name] is not None for name in now.keys() - before.keys())
+    return kept and optional and new_order[: len(order)] == order
+
+
+def broken():
+    present = {name_of(line): line for line in surface()}
+    return [
+        old
+        for old in SNAPSHOT.read_text().splitlines()
+        if name_of(old) not in present or not still_serves(present[name_of(old)], old)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("new", "serves"),
+    [
+        ("f(a, b=1, c=2, *, d=3)", True),
+        ("f(a=0, b=1)", True),
+        ("f(a, b=2)", False),
+        ("f(a, b)", False),
+        ("f(a, *, b=1)", False),
+        ("f(a, b=1, *, c)", False),
+    ],
+)
+def test_only_optional_arguments_may_be_added(new, serves):
+    assert still_serves(new, "f(a, b=1)") == serves
+
+
 def test_nothing_public_goes_or_changes():
-    recorded, present = set(SNAPSHOT.read_text().splitlines()), set(surface())
-    assert not recorded - present, "programs written against a release rely on these"
-    assert not present - recorded, "record additions: python -m tests.test_public_surface"
+    assert not broken(), "programs written against a release rely on these"
+
+
+def test_additions_are_recorded():
+    added = set(surface()) - set(SNAPSHOT.read_text().splitlines())
+    assert not added, "record them: python -m tests.test_public_surface"
+
+
+@pytest.mark.parametrize(("command", "kind"), commands().items(), ids=commands())
+def test_every_recorded_flag_parses(command, kind):
+    hints, words, expected = typing.get_type_hints(kind), [], {}
+    for line in SNAPSHOT.read_text().splitlines():
+        if line.startswith(command + " "):
+            word, *among = line.split()[2:]
+            name = word.lstrip("-").replace("-", "_").lower()
+            is_switch = hints[name] is bool
+            value = among[-1] if among else "True" if "bool" in str(hints[name]) else "1"
+            words = (
+                [value, *words] if word.isupper() else [*words, word, *[value] * (not is_switch)]
+            )
+            expected[name] = value
+    flags = tyro.cli(kind, args=words)
+    for name, value in expected.items():
+        assert value in str(getattr(flags, name)), name
 
 
 @pytest.mark.parametrize(("name", "value"), dict(public()).items(), ids=dict(public()))
@@ -76,4 +155,6 @@ def test_every_public_name_has_an_example(name, value):
 
 
 if __name__ == "__main__":
+    if lines := broken():
+        raise SystemExit("these would no longer work:\n" + "\n".join(lines))
     SNAPSHOT.write_text("".join(f"{line}\n" for line in surface()))

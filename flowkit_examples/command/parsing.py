@@ -11,7 +11,7 @@ import io
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import tyro
@@ -44,7 +44,7 @@ def run_command(
     with _one_line_errors(program), _warnings_once():
         if (command := commands.get(words[0])) is None:
             raise InputError(f"expected one of {', '.join(commands)}, got {words[0]!r}")
-        flags = tyro.cli(flags_of(command), prog=f"{program} {words[0]}", args=words[1:])
+        flags: Any = tyro.cli(flags_of(command), prog=f"{program} {words[0]}", args=words[1:])
         if isinstance(flags, TrainOptions):
             names = (word.partition("=")[0].replace("_", "-") for word in words)
             typed = tuple(name.replace("--no-", "--") for name in names)

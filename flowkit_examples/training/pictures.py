@@ -59,9 +59,13 @@ def plot_history(history: dict[str, list[dict[str, float]]]) -> Figure:
     ]
     columns = 3
     lines = max(math.ceil(len(panels) / columns), 1)
-    figure = Figure(figsize=(3 * columns, 2 * lines), layout="constrained")
+    figure = Figure(figsize=(3 * columns, 2 * lines))
     for index, (stage, term, rows) in enumerate(panels):
-        axes = figure.add_subplot(lines, columns, index + 1)
+        # Placed by hand, since finding a layout for twenty panels takes seconds.
+        line, column = divmod(index, columns)
+        corner = (column + 0.22) / columns, (lines - line - 0.8) / lines
+        axes = figure.add_axes((*corner, 0.73 / columns, 0.64 / lines))
+        axes.locator_params(nbins=3)
         values = np.array([row[term] for row in rows])
         marker = "." if len(rows) < 20 else ""
         axes.plot([row["step"] for row in rows], values, marker=marker, label="training")
@@ -78,8 +82,10 @@ def plot_history(history: dict[str, list[dict[str, float]]]) -> Figure:
                 axes.legend(fontsize=8, frameon=False)
         if margin := 0.1 * np.ptp(settled):
             axes.set_ylim(settled.min() - margin, settled.max() + margin)
-        axes.set_title(f"{stage}: {term.replace('_', ' ')}", fontsize=10)
+        axes.set_title(f"{stage}: {term.replace('_', ' ')}", fontsize=10, y=1)
         axes.set_xlabel("step", fontsize=8)
+        axes.xaxis.set_label_coords(0.5, -0.18)
+        axes.yaxis.set_label_coords(0, 0)
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     return figure

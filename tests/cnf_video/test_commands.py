@@ -217,3 +217,23 @@ def test_it_trains_on_real_files_in_four_formats(real_data, tmp_path):
     command("train", "--data", real_data / "video_samples", "--size", 16, "--out", tmp_path, *BRIEF)
     page = (tmp_path / "report.html").read_text()
     assert all(suffix in page for suffix in (".mp4[", ".avi[", ".gif[", ".webm["))
+
+
+def test_a_steady_clip_scores_steadily(run, tmp_path):
+    still = (255 * moving_bar(1, np.eye(3)[1], 1)).astype("u1")
+    np.save(tmp_path / "still.npy", still.repeat(40, 0)[None])
+    command("score", run, "--data", tmp_path / "still.npy", "--out", tmp_path / "scores.csv")
+    scores = np.loadtxt(tmp_path / "scores.csv", delimiter=",", skiprows=1, usecols=2)
+    assert len(scores) == 40 and np.ptp(scores[8:]) < 1e-2
+
+
+def test_a_sample_plays_at_the_rate_of_the_training_video(run, tmp_path):
+    command("sample", run, "--count", 1, "--out", tmp_path / "new.mp4")
+    assert read_clips(tmp_path / "new.mp4").fps == 10
+
+
+def test_evaluate_writes_a_report_into_a_folder(run, tmp_path):
+    command("evaluate", run, "--out", tmp_path / "again")
+    scores = (json.loads((path / "metrics.json").read_text()) for path in (run, tmp_path / "again"))
+    assert len({round(each["reconstruction_rmse"], 6) for each in scores}) == 1
+    assert "Loss curves" in (tmp_path / "again" / "report.html").read_text()

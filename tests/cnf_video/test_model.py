@@ -182,3 +182,11 @@ def test_the_contrasted_loss_is_a_likelihood_and_only_uneven_swaps_are_charged()
     codes.flow.transform.transforms[1].head.weight.data[3:] = 0  # Now f only shifts the frames.
     terms = codes.loss(x, None, others, progress=1.0, generator=seeded()).terms
     assert terms["unevenness"].max() < 1e-20
+
+
+@pytest.mark.parametrize("model", ["flow", "dsvae"])
+def test_a_loss_of_unequal_clips_says_how_many_frames_it_is_a_mean_of(model):
+    """Processes weigh their gradients by that count."""
+    codes = VideoModel(ModelConfig("vectors", (3,), 50, Recipe(model=model, hidden=8))).codes
+    loss = codes.loss(torch.randn(2, 50, 3), torch.tensor([5, 50]), progress=1, generator=seeded())
+    assert loss.count == 55

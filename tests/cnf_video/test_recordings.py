@@ -197,3 +197,22 @@ def test_wide_video_stays_wide_and_its_autoencoder_can_be_reused(tmp_path, capsy
     assert_close(
         cnf_video.load(second).codec.state_dict(), model.codec.state_dict(), atol=0, rtol=0
     )
+
+
+def test_labels_come_from_folders_and_never_reach_the_model(people, tmp_path):
+    command("train", "--data", people, "--out", tmp_path / "plain", *BRIEF)
+    command("train", "--data", people, "--out", tmp_path / "told", *BRIEF, "--labels", "folders")
+    weights = (cnf_video.load(tmp_path / name).state_dict() for name in ("plain", "told"))
+    assert_close(*weights, atol=0, rtol=0)
+    command("evaluate", tmp_path / "told", "--judge-steps", 60, "--out", tmp_path / "scores.json")
+    [who] = json.loads((tmp_path / "scores.json").read_text())["factors"].values()
+    assert who["real"] == 1
+
+
+def test_a_program_trains_on_tensors_and_the_commands_open_its_run(tmp_path):
+    recordings = [torch.tensor(gesture(who, 0, 9 + who)) for who in (0, 0, 1, 1, 2, 2)]
+    sides = ["train"] * 5 + ["test"]
+    model = cnf_video.train(recordings, tmp_path / "run", steps=3, groups=[*"aabbcc"], split=sides)
+    command("encode", tmp_path / "run", "--out", tmp_path / "codes.npz")
+    static, _ = model.encode(recordings[-1][None].float())
+    assert np.load(tmp_path / "codes.npz")["static"] == pytest.approx(static.numpy(), abs=1e-5)
