@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip is told not to compile what is never imported, so Python must keep what it does compile.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-cuda lint docs pictures bench install-check
 
