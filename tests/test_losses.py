@@ -7,8 +7,8 @@ from torch.distributions import Independent, Laplace, MultivariateNormal, Normal
 from torch.testing import assert_close
 
 from flowkit import losses
-from flowkit.flows import FlowPrior
-from tests.randomness import seeded
+from flowkit.flows import FlowPrior, LSTMFlow
+from tests.randomness import randomize, seeded
 
 
 @pytest.mark.parametrize("batch", [1, 7])
@@ -85,6 +85,54 @@ def test_the_sampled_kl_is_unbiased(prior, same):
     estimate = losses.kl(q, prior, generator=seeded())
     assert torch.equal(estimate, losses.kl(q, prior, generator=seeded()))
     assert estimate.mean().item() == pytest.approx(kl_divergence(q, same)[0].sum().item(), abs=0.02)
+
+
+def frame_priors():
+    conditional = randomize(FlowPrior(2, 2, 4, context_features=3))
+    sequence, plain = randomize(LSTMFlow(2, 3, 1, 4)), randomize(FlowPrior(2, 2, 4))
+    full = MultivariateNormal(torch.ones(2), torch.tensor([[2.0, 1], [1, 2]]))
+    return {
+        "normal": lambda c: (Normal(0.5, 2.0), None),
+        "a normal for each frame": lambda c: (Normal(c[..., :2], c[..., 1:].exp(), False), None),
+        "full covariance": lambda c: (full, None),
+        "laplace": lambda c: (Laplace(0.0, 1.0), None),
+        "prior": lambda c: (plain, None),
+        "prior's distribution": lambda c: (plain.distribution(), None),
+        "prior given frames": lambda c: (conditional, c),
+        "prior given rows": lambda c: (conditional, c[:, 0]),
+        "flow": lambda c: (sequence, c),
+        "flow's distribution": lambda c: (sequence.distribution(c.shape[1], c), None),
+    }
+
+
+@pytest.mark.parametrize("name", frame_priors())
+def test_each_rows_kl_is_that_of_the_row_alone(name, monkeypatch):
+    prior, lengths = frame_priors()[name], torch.tensor([3, 5, 1])
+    padding = (torch.arange(5) >= lengths[:, None])[..., None]
+    values = (0.2 + torch.rand(3, 5, 7)).masked_fill(padding, torch.nan).requires_grad_()
+    real = values.where(~padding, values.detach())  # exp would give the padding a NaN gradient.
+    noise = torch.randn(3, 5, 2)
+
+    def divergence(values, noise, lengths=None):
+        monkeypatch.setattr(torch, "randn", lambda *_, **__: noise)
+        loc, scale, context = values.split([2, 2, 3], -1)
+        p, context = prior(context)
+        q = Normal(loc, scale, validate_args=False)
+        return losses.kl(q, p, lengths=lengths, context=context)
+
+    together = divergence(real, noise, lengths)
+    rows = [(None, i, slice(n)) for i, n in enumerate(lengths)]
+    alone = torch.cat([divergence(values[row], noise[row]) for row in rows])
+    assert_close(together, alone)
+    assert_close(*(torch.autograd.grad(value.sum(), values) for value in (together, alone)))
+
+
+def test_a_kl_refuses_what_it_cannot_do():
+    q = Normal(torch.zeros(3, 5, 2), 1.0)
+    with pytest.raises(ValueError, match="count the padding"):
+        losses.kl(q, Independent(Laplace(q.loc, 1.0), 2), lengths=torch.tensor([3, 5, 1]))
+    with pytest.raises(TypeError, match="already conditioned"):
+        losses.kl(q, Normal(0.0, 1.0), context=q.loc)
 
 
 def test_the_importance_weighted_bound_finds_a_known_evidence():

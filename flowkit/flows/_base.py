@@ -1,5 +1,6 @@
 """The contract of a sequence transform, and the checks and padding that all our layers share."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -131,6 +132,13 @@ class Layer(SequenceTransform):
         raise NotImplementedError
 
 
+def map_state(function: Callable[[Tensor], Tensor], state: Any) -> Any:
+    """Apply a function to every tensor of a state, and keep the nesting."""
+    if isinstance(state, Tensor):
+        return function(state)
+    return None if state is None else tuple(map_state(function, part) for part in state)
+
+
 def prepare(
     transform: SequenceTransform,
     x: Tensor,
@@ -146,7 +154,7 @@ def prepare(
     if torch.is_autocast_enabled(x.device.type):
         x = at_least_float32(x)
     check_dtype(x, transform)
-    check_state(state, len(x))
+    check_state(state, x.shape[0])
     mask = optional_mask(x, lengths)
     if context is not None:
         check_context(context, x, None)

@@ -46,6 +46,14 @@ def check_context(context: Tensor | None, x: Tensor, features: int | None) -> No
         )
 
 
+def check_context_is_used(context: Tensor | None, features: int) -> None:
+    if context is not None and context.shape[-1:] != (0,) and not features:
+        raise ValueError(
+            f"expected no context, got one of shape {tuple(context.shape)}; "
+            "build the flow with context_features to use it"
+        )
+
+
 def check_temperature(temperature: float | Tensor, shape: tuple[int, ...]) -> None:
     if isinstance(temperature, Tensor):
         pairs = zip(temperature.shape[::-1], shape[::-1], strict=False)
@@ -60,7 +68,7 @@ def check_temperature(temperature: float | Tensor, shape: tuple[int, ...]) -> No
 
 def check_state(state: Any, batch: int) -> None:
     for tensor in state_tensors(state):
-        if len(tensor) != batch:
+        if tensor.shape[0] != batch:
             raise ValueError(
                 f"expected a state of {batch} rows, got {len(tensor)}; "
                 "select the same rows from every tensor of the state"

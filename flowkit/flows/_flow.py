@@ -5,13 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from flowkit._padding import at_least_float32, fill_padding
 from flowkit._random import standard_normal
 from flowkit.flows._affine import RecurrentAutoregressive, RecurrentCoupling
-from flowkit.flows._base import Call, SequenceTransform, State, prepare, step
-from flowkit.flows._checks import check_sequences, check_sizes, check_temperature, state_tensors
+from flowkit.flows._base import Call, SequenceTransform, State, map_state, prepare, step
+from flowkit.flows._checks import (
+    check_context_is_used,
+    check_sequences,
+    check_sizes,
+    check_temperature,
+    state_tensors,
+)
 from flowkit.flows._compose import Chain, check_sequence_transform
+from flowkit.flows._distribution import FlowDistribution
 from flowkit.flows._linear import ActNorm, InvertibleLinear, initializing
 
 
@@ -121,9 +129,25 @@ class SequenceFlow(nn.Module):
         shape = (batch, frames, self.features)
         check_temperature(temperature, shape)
         noise = standard_normal((copies, *shape), like, generator).mul_(temperature).flatten(0, 1)
-        context, state = _repeat((context, state), copies)
+        context, state = map_state(
+            lambda rows: rows.expand(copies, *rows.shape).flatten(0, 1), (context, state)
+        )
         x = self._exactly(*self._prepare(noise, context, None, state, inverse=True), state)
         return x if num_samples is None else x.unflatten(0, (copies, batch))
+
+    def distribution(
+        self, frames: int, context: Tensor | None = None, *, state: State | None = None
+    ) -> Distribution:
+        """Bind a context and a past, and give a ``torch.distributions`` object with ``rsample``.
+
+        Its event shape is ``(frames, D)``. Its batch shape is ``(B,)`` with a ``context`` or a
+        ``state``, which are as in :meth:`sample`, and ``()`` without. Its ``rsample`` also takes a
+        ``generator``, and its ``log_prob`` takes ``lengths``.
+        """
+        check_sizes(0, frames=frames)
+        has_rows = next(state_tensors((context, state)), None) is not None
+        batch = (_batch_size(context, state, None),) if has_rows else ()
+        return FlowDistribution(self, batch, (frames, self.features), context, state)
 
     def _prepare(
         self,
@@ -182,11 +206,7 @@ class LSTMFlow(SequenceFlow):
         self.context_features = context_features
 
     def _prepare(self, x: Tensor, context: Tensor | None, *args: Any, **kwargs: Any) -> Any:
-        if context is not None and context.shape[-1:] != (0,) and not self.context_features:
-            raise ValueError(
-                f"expected no context, got one of shape {tuple(context.shape)}; "
-                "build the flow with context_features to use it"
-            )
+        check_context_is_used(context, self.context_features)
         return super()._prepare(x, context, *args, **kwargs)
 
 
@@ -197,15 +217,9 @@ def _batch_size(context: Tensor | None, state: State | None, batch_size: int | N
             "add a batch axis"
         )
     sources = {"context": context, "state": next(state_tensors(state), None)}
-    sizes = {name: len(tensor) for name, tensor in sources.items() if tensor is not None}
+    sizes = {name: tensor.shape[0] for name, tensor in sources.items() if tensor is not None}
     if batch_size is not None:
         sizes["batch_size"] = batch_size
     if len(set(sizes.values())) > 1:
         raise ValueError(f"expected one batch size, got {sizes}; use num_samples for more draws")
     return next(iter(sizes.values()), 1)
-
-
-def _repeat(value: Any, copies: int) -> Any:
-    if isinstance(value, Tensor):
-        return value.expand(copies, *value.shape).flatten(0, 1)
-    return None if value is None else tuple(_repeat(part, copies) for part in value)

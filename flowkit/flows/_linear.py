@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flowkit.flows._affine import affine
+from flowkit._padding import at_least_float32
 from flowkit.flows._base import Call, Frames, Layer, State
 from flowkit.flows._checks import check_sizes
 
@@ -49,13 +50,20 @@ class InvertibleLinear(Layer):
             return rows.T.reshape(x.shape), -logdet, ()
 
 
-class ActNorm(Layer):
+class Standardizing(Layer):
+    """A layer that takes the data's units from its input, during :func:`initializing`."""
+
+    _initializing = False
+
+
+class ActNorm(Standardizing):
     r"""Shift and scale each feature of ``(B, T, D)`` (Kingma and Dhariwal 2018).
 
-    .. math:: y_t = (x_t + m)\, e^{s}
+    .. math:: y_t = \Big(\frac{x_t - \mu}{\sigma} + m\Big)\, e^{s}
 
-    It is the identity until :meth:`SequenceFlow.initialize` sets it to standardise the data. A
-    constant feature is only centred.
+    It is the identity until :meth:`SequenceFlow.initialize` sets :math:`\mu` and :math:`\sigma` to
+    standardise the data. Those stay fixed, and the learned :math:`m` and :math:`s` have no units,
+    so training does not depend on the data's. A constant feature's :math:`\sigma` is its size.
 
     Example:
         >>> from flowkit.flows import SequenceFlow
@@ -65,30 +73,62 @@ class ActNorm(Layer):
         [[[-1.0, 0.0], [1.0, 0.0]]]
     """
 
+    centre: Tensor
+    spread: Tensor
+
     def __init__(self, features: int) -> None:
         check_sizes(1, features=features)
         super().__init__(features)
         self.shift = nn.Parameter(torch.zeros(features))
         self.log_scale = nn.Parameter(torch.zeros(features))
-        self._initializing = False
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("spread", torch.ones(features))
 
     def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
         if self._initializing:
-            self._standardize(x.flatten(0, 1) if call.mask is None else x[call.mask])
-        return *affine(x, self.shift, self.log_scale, call.inverse), ()
+            real = None if call.mask is None else call.mask[..., None]
+            centre, spread = units(x, real)
+            self.centre.copy_(centre)
+            self.spread.copy_(spread)
+            self.shift.zero_()
+            self.log_scale.zero_()
+        log_scale = self.log_scale - self.spread.log()
+        gain, logdet = self.log_scale.exp() / self.spread, log_scale.sum().expand(x.shape[:2])
+        shift = self.shift * self.spread
+        if call.inverse:
+            return x / gain - shift + self.centre, -logdet, ()
+        return (x - self.centre + shift) * gain, logdet, ()
 
-    def _standardize(self, frames: Tensor) -> None:
-        deviation, mean = torch.std_mean(frames, 0, correction=0)
-        limits = torch.finfo(frames.dtype)
-        constant = deviation <= (4 * limits.eps * mean.abs()).clamp(min=limits.tiny**0.5)
-        self.shift.copy_(-mean)
-        self.log_scale.copy_(torch.where(constant, 0.0, -deviation.log()))
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Release 0.1.0 kept the data's units in the two parameters.
+        shift = state_dict.get(prefix + "shift")
+        if shift is not None:
+            state_dict.setdefault(prefix + "centre", torch.zeros_like(shift))
+            state_dict.setdefault(prefix + "spread", torch.ones_like(shift))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def units(x: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Give each feature's mean and standard deviation over the ``real`` entries of ``(..., D)``.
+
+    A constant feature gets its own size as the deviation, and 1 if that is 0.
+    """
+    if real is not None:
+        x = x.where(real, torch.nan)
+    rows = at_least_float32(x).flatten(0, -2)
+    limits = torch.finfo(x.dtype)
+    mean = rows.nanmean(0).nan_to_num()
+    mean = mean + (rows - mean).nanmean(0).nan_to_num()  # The first sum's rounding.
+    largest = (rows - mean).nan_to_num().abs().amax(0)  # Squares could overflow or vanish.
+    deviation = largest * ((rows - mean) / largest).square().nanmean(0).sqrt().nan_to_num()
+    deviation = deviation.where(deviation > 4 * limits.eps * mean.abs(), mean.abs())
+    return mean.to(x.dtype), deviation.where(deviation > limits.tiny**0.5, 1.0).to(x.dtype)
 
 
 @contextmanager
 def initializing(module: nn.Module) -> Iterator[None]:
-    """Have every ``ActNorm`` in the module, however it is nested, set itself from its input."""
-    layers = [layer for layer in module.modules() if isinstance(layer, ActNorm)]
+    """Have every layer with units, however it is nested, set itself from its input."""
+    layers = [layer for layer in module.modules() if isinstance(layer, Standardizing)]
     for layer in layers:
         layer._initializing = True
     try:

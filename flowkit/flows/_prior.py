@@ -2,11 +2,13 @@
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from flowkit.flows._affine import RecurrentCoupling
+from flowkit.flows._affine import ConditionalAffine, RecurrentCoupling
 from flowkit.flows._base import SequenceTransform
-from flowkit.flows._checks import check_sizes
+from flowkit.flows._checks import check_context_is_used, check_sizes
 from flowkit.flows._compose import Chain
+from flowkit.flows._distribution import FlowDistribution
 from flowkit.flows._flow import SequenceFlow
 from flowkit.flows._linear import ActNorm, InvertibleLinear
 
@@ -23,6 +25,7 @@ class FlowPrior(nn.Module):
         features: F.
         layers: The number of affine couplings, with a linear mix between each two.
         hidden_features: The width of each coupling's MLP.
+        context_features: C, for a conditional density :math:`p(f \mid c)`.
 
     Example:
         >>> prior = FlowPrior(8)
@@ -30,34 +33,91 @@ class FlowPrior(nn.Module):
         torch.Size([5])
     """
 
-    def __init__(self, features: int, layers: int = 4, hidden_features: int = 64) -> None:
+    def __init__(
+        self,
+        features: int,
+        layers: int = 4,
+        hidden_features: int = 64,
+        *,
+        context_features: int = 0,
+    ) -> None:
         super().__init__()
-        check_sizes(0, layers=layers)
+        check_sizes(0, layers=layers, context_features=context_features)
+        sizes = features, context_features, hidden_features
         stack: list[SequenceTransform] = [ActNorm(features)]
+        if context_features:  # Fewer than two couplings would leave some features blind to it.
+            stack.append(ConditionalAffine(*sizes))
         for index in range(layers):
             if index:
                 stack.append(InvertibleLinear(features))
-            flip = index % 2 == 1
-            stack.append(
-                RecurrentCoupling(features, 0, hidden_features, flip=flip, memory_features=0)
-            )
-        self.features = features
+            stack.append(RecurrentCoupling(*sizes, flip=index % 2 == 1, memory_features=0))
+        self.features, self.context_features = features, context_features
         self.flow = SequenceFlow(Chain(stack), features)
 
-    def log_prob(self, f: Tensor) -> Tensor:
-        """Give the log-density of ``(..., F)`` as ``(...)``, in nats."""
+    def initialize(self, f: Tensor, context: Tensor | None = None) -> None:
+        """Take the mean and the scale of vectors ``(..., F)``, so that units do not matter."""
+        self.flow.initialize(*self._as_frames(f, context))
+
+    def log_prob(self, f: Tensor, context: Tensor | None = None) -> Tensor:
+        """Give the log-density of ``(..., F)`` as ``(...)``, in nats.
+
+        The context's axes are matched with those of ``f`` from the first, as the batch comes first:
+        ``(B, T, F)`` takes ``(B, T, C)``, ``(B, C)`` or ``(C,)``. An axis of 1 broadcasts.
+        """
+        return self.flow.log_prob(*self._as_frames(f, context)).reshape(f.shape[:-1])
+
+    def forward(self, f: Tensor, context: Tensor | None = None) -> Tensor:
+        """Call :meth:`log_prob`, for wrappers such as DDP and ``torch.compile``."""
+        return self.log_prob(f, context)
+
+    def sample(
+        self,
+        n: int,
+        context: Tensor | None = None,
+        *,
+        generator: torch.Generator | None = None,
+        temperature: float = 1.0,
+    ) -> Tensor:
+        """Draw ``(n, F)``, from noise whose standard deviation is ``temperature``.
+
+        The context is ``(n, C)``, one for each draw, or ``(C,)`` for them all.
+        """
+        rows = self._rows(context, (n,))
+        x = self.flow.sample(1, rows, batch_size=n, generator=generator, temperature=temperature)
+        return x[:, 0]
+
+    def distribution(self, context: Tensor | None = None) -> Distribution:
+        """Bind a context ``(..., C)``, and give a ``torch.distributions`` object with ``rsample``.
+
+        Its event shape is ``(F,)``, and its batch shape ``(...)``.
+        """
+        batch = () if context is None else context.shape[:-1]
+        rows = self._rows(context, batch)
+        return FlowDistribution(self.flow, batch, (self.features,), rows, None)
+
+    def _as_frames(self, f: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if f.shape[-1:] != (self.features,):
             raise ValueError(
                 f"expected vectors of shape (..., {self.features}), got {tuple(f.shape)}"
             )
-        return self.flow.log_prob(f.reshape(-1, 1, self.features)).reshape(f.shape[:-1])
+        return f.reshape(-1, 1, self.features), self._rows(context, f.shape[:-1])
 
-    def forward(self, f: Tensor) -> Tensor:
-        """Call :meth:`log_prob`, for wrappers such as DDP and ``torch.compile``."""
-        return self.log_prob(f)
-
-    def sample(
-        self, n: int, *, generator: torch.Generator | None = None, temperature: float = 1.0
-    ) -> Tensor:
-        """Draw ``(n, F)``, from noise whose standard deviation is ``temperature``."""
-        return self.flow.sample(1, batch_size=n, generator=generator, temperature=temperature)[:, 0]
+    def _rows(self, context: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+        check_context_is_used(context, self.context_features)
+        width = self.context_features
+        if not width:
+            return None
+        if (
+            context is None
+            or context.shape[-1:] != (width,)
+            or context.ndim > len(shape) + 1
+            or any(a != b and a != 1 for a, b in zip(context.shape[:-1], shape, strict=False))
+        ):
+            got = "None" if context is None else f"{tuple(context.shape)}; the batch comes first"
+            raise ValueError(f"expected context of shape {(*shape, width)}, got {got}")
+        ones = [1] * (len(shape) + 1 - context.ndim)
+        return (
+            context.reshape(*context.shape[:-1], *ones, width)
+            .expand(*shape, width)
+            .reshape(-1, width)
+        )

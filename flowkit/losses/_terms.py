@@ -1,5 +1,6 @@
 """Likelihoods, divergences and penalties, one value for each batch item."""
 
+import inspect
 import math
 from typing import Any, Protocol
 
@@ -14,7 +15,8 @@ from torch.distributions import (
     Normal,
 )
 
-from flowkit._padding import at_least_float32, fill_padding, optional_mask
+from flowkit._padding import at_least_float32, fill_padding, frame_mask, optional_mask
+from flowkit._random import standard_normal
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -74,7 +76,14 @@ def gaussian_log_likelihood(
     return -_total(0.5 * (residual / scale).square() + (log_scale + _HALF_LOG_2PI), mask)
 
 
-def kl(q: Distribution, p: Density, *, generator: torch.Generator | None = None) -> Tensor:
+def kl(
+    q: Distribution,
+    p: Density,
+    *,
+    lengths: Tensor | None = None,
+    context: Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
     r"""Compute :math:`\mathrm{KL}(q \parallel p) = \mathbb{E}_q[\log q(z) - \log p(z)]`.
 
     It is exact when ``p`` is Gaussian. Otherwise it is an unbiased estimate from one draw
@@ -84,6 +93,9 @@ def kl(q: Distribution, p: Density, *, generator: torch.Generator | None = None)
     Args:
         q: A diagonal Gaussian: ``Normal`` or ``Independent(Normal)``, with the batch first.
         p: Anything with ``log_prob``, such as a :class:`~flowkit.flows.FlowPrior`.
+        lengths: ``(B,)``, the real frames of a ``q`` over ``(B, T, ...)``. Then ``p`` must score
+            each frame, or take ``lengths`` itself, as a :class:`~flowkit.flows.SequenceFlow` does.
+        context: The second argument of a conditional ``p``'s ``log_prob``.
         generator: The source of the draw.
 
     Example:
@@ -93,7 +105,14 @@ def kl(q: Distribution, p: Density, *, generator: torch.Generator | None = None)
     normal, prior = _unwrap(q), _unwrap(p)
     if not isinstance(normal, Normal):
         raise TypeError(f"expected q to be Normal or Independent(Normal), got {q}")
-    loc, scale = at_least_float32(normal.loc), at_least_float32(normal.scale)
+    if context is not None and isinstance(p, Distribution):
+        raise TypeError(
+            f"expected no context for a {type(p).__name__}, which is already conditioned; "
+            "pass a context only with a module such as FlowPrior"
+        )
+    mask = optional_mask(normal.loc, lengths)
+    loc = fill_padding(at_least_float32(normal.loc), mask)
+    scale = fill_padding(at_least_float32(normal.scale), mask, 1.0)
     log_scale = scale.log()
     if isinstance(prior, Normal):
         if torch.broadcast_shapes(loc.shape, prior.loc.shape) != loc.shape:
@@ -101,16 +120,42 @@ def kl(q: Distribution, p: Density, *, generator: torch.Generator | None = None)
                 f"expected a prior that broadcasts to {tuple(loc.shape)}, "
                 f"got {tuple(prior.loc.shape)}; q carries the batch"
             )
-        log_ratio = log_scale - prior.scale.log()
-        distance = (loc - prior.loc) / prior.scale
-        return _total(0.5 * (torch.expm1(2 * log_ratio) + distance.square()) - log_ratio)
+        prior_loc, prior_scale = prior.loc, prior.scale
+        if mask is not None and prior_loc.ndim:  # A prior for each frame has padding too.
+            prior_loc = fill_padding(prior_loc.expand_as(loc), mask)
+            prior_scale = fill_padding(prior_scale.expand_as(loc), mask, 1.0)
+        log_ratio = log_scale - prior_scale.log()
+        distance = (loc - prior_loc) / prior_scale
+        return _total(0.5 * (torch.expm1(2 * log_ratio) + distance.square()) - log_ratio, mask)
     if isinstance(prior, MultivariateNormal | LowRankMultivariateNormal):
         precision = prior.precision_matrix.diagonal(dim1=-2, dim2=-1)
         spread = 0.5 * (precision * scale.square() - 1) - log_scale - _HALF_LOG_2PI
-        return _total(spread) - _total(prior.log_prob(loc))
-    noise = torch.randn(loc.shape, dtype=loc.dtype, device=loc.device, generator=generator)
+        return _total(spread, mask) - _log_prob(prior, loc, None, lengths)
+    noise = standard_normal(loc.shape, loc, generator)
     log_q = -0.5 * noise.square() - log_scale - _HALF_LOG_2PI
-    return _total(log_q) - _total(p.log_prob(loc + scale * noise))
+    return _total(log_q, mask) - _log_prob(p, loc + scale * noise, context, lengths)
+
+
+def _log_prob(p: Any, z: Tensor, context: Tensor | None, lengths: Tensor | None) -> Tensor:
+    """Sum the log-density of each row's real frames."""
+    given = [] if context is None else [context]
+    if lengths is None:
+        return _total(p.log_prob(z, *given))
+    if "lengths" in inspect.signature(p.log_prob).parameters and not _is_of_frames(p, z):
+        return p.log_prob(z, *given, lengths=lengths)
+    mask = frame_mask(z, lengths)
+    given = [fill_padding(c, mask if c.ndim > 2 else mask.any(1, True)) for c in given]
+    log_p = p.log_prob(z, *given)
+    if log_p.ndim < 2:
+        raise ValueError(
+            f"expected p to score each frame, as {tuple(mask.shape)}, or to take lengths, "
+            f"got scores of shape {tuple(log_p.shape)}, which count the padding"
+        )
+    return _total(log_p, mask)
+
+
+def _is_of_frames(p: Any, z: Tensor) -> bool:
+    return isinstance(p, Distribution) and len(p.event_shape) < z.ndim - 1
 
 
 def agreement_penalty(
