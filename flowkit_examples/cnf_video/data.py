@@ -12,6 +12,7 @@ from flowkit_examples import files
 from flowkit_examples.cnf_video.model import ModelConfig
 from flowkit_examples.cnf_video.recipe import BUILT_IN, Train
 from flowkit_examples.data import Clips, read_clips
+from flowkit_examples.data.listing import listed
 from flowkit_examples.data.read.audio import read_spectrograms
 from flowkit_examples.data.read.kinds import Kind, kind_of
 from flowkit_examples.data.read.labels import read_classes, read_labels
@@ -174,19 +175,20 @@ def _open(flags: Train, like: ModelConfig | None) -> Dataset:
     if stored := find_mpi3d(path):
         arm = ArmClips(stored, _PROCEDURAL_CLIPS, flags.frames or 8, size or 64)
         return Dataset(arm, "video", dict(arm.factors))
-    kind = "video" if like and like.kind == "video" else kind_of(path, layout=flags.layout)
+    found = listed(path)
+    kind = "video" if like and like.kind == "video" else kind_of(found, layout=flags.layout)
     asked: dict[str, Any] = {"frames": flags.frames, "skip_damaged": flags.skip_damaged}
     if kind == "audio":
-        return Dataset(read_spectrograms(path, **asked), kind)
+        return Dataset(read_spectrograms(found, **asked), kind)
     if kind == "vectors":
         asked |= {"step_shape": like.step_shape, "columns": like.columns} if like else {}
-        return Dataset(read_vectors(path, layout=flags.layout, flags=flags, **asked), kind)
+        return Dataset(read_vectors(found, layout=flags.layout, flags=flags, **asked), kind)
     asked |= {"fps": flags.fps, "crop": flags.crop, "layout": flags.layout}
     if like and like.kind == "video":
-        asked |= {"channels": like.shape[0], "size": like.shape[1:]}
+        asked |= {"channels": like.shape[0], "size": like.shape[1:], "whites": like.whites}
     else:
         asked |= {"enlarge": False, "size": flags.size or 64}
-    return Dataset(read_clips(path, **asked), kind)
+    return Dataset(read_clips(found, **asked), kind)
 
 
 def open_for_training(flags: Train, like: ModelConfig | None = None) -> Dataset:
@@ -194,7 +196,8 @@ def open_for_training(flags: Train, like: ModelConfig | None = None) -> Dataset:
     dataset = open_dataset(flags, like)
     longest, cut = (32, 8) if dataset.kind == "video" else (256, 64)
     if flags.frames is None and dataset.lengths.max() > longest:
-        return open_dataset(replace(flags, frames=cut), like)
+        assert isinstance(dataset.clips, Clips)  # The sets' own clips are short.
+        return replace(dataset, clips=dataset.clips.cut(cut))
     return dataset
 
 

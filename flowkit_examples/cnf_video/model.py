@@ -1,7 +1,7 @@
 """The whole model: a frozen frame codec around the static/dynamic flow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class ModelConfig:
     step_shape: tuple[int, ...] = ()
     columns: tuple[str, ...] = ()
     """Like the two above, as the training data had them, for the clips that are written."""
+    whites: dict[str, float] = field(default_factory=dict)
+    """What stood for white in deep pictures and arrays, so that later files get the same scale."""
 
 
 class VideoModel(nn.Module):

@@ -83,7 +83,8 @@ def _configure(run: Run[Train], data: Dataset) -> ModelConfig:
         recipe = replace(recipe, **{name: getattr(lender.recipe, name) for name in _OF_CODEC})
     config = ModelConfig(data.kind, clips.shape, int(data.lengths.max()), recipe, clips.fps)
     if isinstance(clips, Clips):
-        return replace(config, step_shape=clips.step_shape, columns=tuple(clips.columns))
+        columns = tuple(clips.columns)
+        return replace(config, step_shape=clips.step_shape, columns=columns, whites=clips.whites)
     return config
 
 

@@ -216,3 +216,14 @@ def test_a_program_trains_on_tensors_and_the_commands_open_its_run(tmp_path):
     command("encode", tmp_path / "run", "--out", tmp_path / "codes.npz")
     static, _ = model.encode(recordings[-1][None].float())
     assert np.load(tmp_path / "codes.npz")["static"] == pytest.approx(static.numpy(), abs=1e-5)
+
+
+def test_a_dark_file_keeps_the_scale_of_the_training_set(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name, peak in ("bright", 4000), ("dark", 900):
+        np.save(data / f"{name}.npy", (peak * moving_bar(4, np.ones(3), 0)).astype("u2"))
+    command("train", "--data", data, "--out", tmp_path / "run", *BRIEF)
+    for name, path in ("both", data), ("alone", data / "dark.npy"):
+        command("encode", tmp_path / "run", "--data", path, "--out", tmp_path / f"{name}.npz")
+    both, alone = (np.load(tmp_path / f"{name}.npz")["dynamic"][-1] for name in ("both", "alone"))
+    assert alone == pytest.approx(both, abs=1e-3)
