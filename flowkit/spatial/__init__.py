@@ -8,7 +8,9 @@ corner pixels and y pointing down.
 from flowkit.spatial.affine import Affine, AffineDecomposed, AffineExpm, AffineMatrix
 from flowkit.spatial.base import Diffeomorphism, Family
 from flowkit.spatial.cpab.family import CPAB
+from flowkit.spatial.custom import CustomFamily
 from flowkit.spatial.pixels import displacement, from_kornia, from_pixels, to_kornia, to_pixels
+from flowkit.spatial.projective import Homography
 from flowkit.spatial.warping import SpatialTransformer, warp
 
 __all__ = [
@@ -17,8 +19,10 @@ __all__ = [
     "AffineDecomposed",
     "AffineExpm",
     "AffineMatrix",
+    "CustomFamily",
     "Diffeomorphism",
     "Family",
+    "Homography",
     "SpatialTransformer",
     "displacement",
     "from_kornia",

@@ -5,11 +5,13 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,29 +62,87 @@ def check_sizes(name: str, value: Sequence[int], ndim: int | None, least: int) -
 
 
 def broadcast_batch(size: int, other: int, name: str) -> int:
-    if size != other and 1 not in (size, other):
+    if size != other and size != 1 and other != 1:
         raise ValueError(
             f"expected {name} with a batch of 1 or {size}, like the transform, got {other}"
         )
     return other if size == 1 else size
 
 
-@uncompiled
-def failing_rows(ok: Tensor) -> list[int]:
-    """The first few rows in which a ``(B, ...)`` mask is not true throughout."""
-    if ok.is_meta or ok.all():
-        return []
-    return (~ok).reshape(len(ok), -1).any(1).nonzero()[:5, 0].tolist()
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether a compiler or a tracer is following this tensor, or it has no values at all."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or tensor.is_meta
+        or isinstance(tensor, FakeTensor)
+    )
 
 
-@uncompiled
-def nonfinite_rows(values: Tensor) -> list[int]:
-    return [] if largest(values.detach().abs()) < math.inf else failing_rows(values.isfinite())
+def under_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether code may branch on its values: that waits for no device, and misleads no tracer."""
+    return not is_recorded(tensor) and tensor.is_cpu and not under_torch_func()
+
+
+def checked_rows(values: Tensor, ok: Tensor, message: str) -> Tensor:
+    """The one policy for bad values: an error if they can be read, and rows of NaN if not.
+
+    Args:
+        values: ``(B, ...)``.
+        ok: ``(B,)``, false for the bad rows.
+        message: The error, with ``{rows}`` for the first few of them.
+    """
+    if not is_readable(values):
+        # A product, unlike a selection, makes the gradient NaN too.
+        factor = torch.where(ok, 1.0, math.nan).to(values.dtype)
+        return values * factor.view(-1, *[1] * (values.ndim - 1))
+    if not ok.all():
+        raise ValueError(message.format(rows=(~ok).nonzero()[:5, 0].tolist()))
+    return values
+
+
+def finite_rows(values: Tensor, message: str) -> Tensor:
+    """`checked_rows`, for rows that hold NaN or infinity."""
+    if is_readable(values) and math.isfinite(values.detach().sum().item()):
+        return values
+    return checked_rows(values, values.isfinite().flatten(1).all(1), message)
 
 
 def largest(values: Tensor) -> float:
     """The largest of some non-negative values, and 0 if there are none to read."""
     return 0.0 if values.is_meta or not values.numel() else values.detach().max().item()
+
+
+def constant(like: Tensor, make: Callable[..., Any], *arguments: Hashable) -> Tensor:
+    """``make(*arguments)`` as a tensor on the device of ``like``, which is sent there only once.
+
+    Floating-point numbers take the dtype of ``like``.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return _compiled_constant(like.dtype, like.device, make, *arguments)
+    # A tensor that was made under a tracer or a transform must not outlive it.
+    fresh = is_recorded(like) or under_torch_func()
+    return (_upload if fresh else _kept_constant)(like.dtype, like.device, make, *arguments)
+
+
+def _upload(dtype: torch.dtype, device: torch.device, make: Callable, *arguments: Any) -> Tensor:
+    array = np.ascontiguousarray(make(*arguments))
+    return torch.tensor(array, dtype=dtype if array.dtype.kind == "f" else None, device=device)
+
+
+_kept_constant = functools.lru_cache(256)(torch.inference_mode(False)(_upload))
+
+
+def _compiled_constant(*arguments: Any) -> Tensor:
+    return _upload(*arguments)
+
+
+# This is all that torch.compiler.assume_constant_result does, after seconds of imports.
+_compiled_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

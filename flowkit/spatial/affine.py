@@ -3,43 +3,20 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from flowkit.spatial._checks import (
-    check_sizes,
-    failing_rows,
-    no_autocast,
-    nonfinite_rows,
-    working_dtype,
-)
-from flowkit.spatial.base import Composition, Diffeomorphism, Family, Layout
+from flowkit.spatial._checks import check_sizes, checked_rows, no_autocast
+from flowkit.spatial.base import Diffeomorphism, Family, FieldMap, Parametrised
 from flowkit.spatial.exponential import affine_exp
+from flowkit.spatial.matrices import adjugate, apply, aspect, determinant, homogeneous
+from flowkit.spatial.projective import Projective, ProjectiveProduct
 
 
-def _apply(rows: Tensor, points: Tensor) -> Tensor:
-    """Ax + b, for ``rows`` = [A | b]."""
-    # With the points along the last axis, the product and its gradient are several times faster.
-    ones = points.new_ones(len(points), 1, points.shape[1])
-    return (rows @ torch.cat([points.mT, ones], 1)).mT
-
-
-def _homogeneous(rows: Tensor) -> Tensor:
-    last = torch.eye(rows.shape[2], dtype=rows.dtype, device=rows.device)[-1:]
-    return torch.cat([rows, last.expand(len(rows), -1, -1)], 1)
-
-
-def _aspect(shape: tuple[int, ...] | None, rows: Tensor) -> Tensor:
-    """Replace the A of [A | b] by S⁻¹AS, where S holds the image's extents in pixels."""
-    if shape is None:
-        return rows
-    extents = [size - 1 for size in reversed(shape)]
-    return rows * rows.new_tensor([[*(s / extent for s in extents), 1] for extent in extents])
-
-
-class Affine(Diffeomorphism):
+class Affine(Projective):
     """A batch of maps x ↦ Ax + b: what the affine families give, and their products.
 
     Example:
@@ -47,13 +24,6 @@ class Affine(Diffeomorphism):
         >>> (shift @ shift).matrix.tolist()
         [[[1.0, 0.5], [0.0, 1.0]]]
     """
-
-    @property
-    def matrix(self) -> Tensor:
-        """The homogeneous matrices, ``(B, ndim + 1, ndim + 1)``."""
-        dtype = self._layout.dtype
-        with no_autocast(self._layout.device):
-            return _homogeneous(self._finite_rows(working_dtype(dtype))).to(dtype)
 
     @property
     @abstractmethod
@@ -69,25 +39,18 @@ class Affine(Diffeomorphism):
     def _rows(self, dtype: torch.dtype) -> Tensor:
         """[A | b], of shape ``(B, ndim, ndim + 1)``."""
 
-    @abstractmethod
-    def _logdet(self, dtype: torch.dtype) -> Tensor:
-        """log|det A|, of shape ``(B,)``."""
-
-    def _finite_rows(self, dtype: torch.dtype) -> Tensor:
-        rows = self._rows(dtype)
-        if bad := nonfinite_rows(rows):
-            raise ValueError(f"the matrix overflows {dtype} in rows {bad}; scale theta down")
-        return rows
+    def _matrix(self, dtype: torch.dtype) -> Tensor:
+        return homogeneous(self._rows(dtype))
 
     def _move(self, points: Tensor) -> Tensor:
-        return _apply(self._finite_rows(points.dtype), points)
+        return apply(self._finite(self._rows(points.dtype)), points)
 
     def _move_with_logdet(self, points: Tensor) -> tuple[Tensor, Tensor]:
         moved = self._move(points)
         return moved, self._logdet(points.dtype)[:, None].expand(moved.shape[:2])
 
 
-class AffineProduct(Affine, Composition):
+class AffineProduct(Affine, ProjectiveProduct):
     """``second @ first``, as one matrix."""
 
     _second: Affine
@@ -98,48 +61,35 @@ class AffineProduct(Affine, Composition):
         return AffineProduct(self._first.inv, self._second.inv)
 
     def _rows(self, dtype: torch.dtype) -> Tensor:
-        return self._second._rows(dtype) @ _homogeneous(self._first._rows(dtype))
-
-    def _logdet(self, dtype: torch.dtype) -> Tensor:
-        return self._second._logdet(dtype) + self._first._logdet(dtype)
+        return self._second._rows(dtype) @ homogeneous(self._first._rows(dtype))
 
 
-class ExponentialMap(Affine):
-    """Where the field v(x) = Gx + g carries a point in unit time."""
-
-    def __init__(self, generator: Tensor, layout: Layout) -> None:
-        super().__init__(layout)
-        self._generator = generator
-
-    @property
-    def inv(self) -> Affine:
-        return ExponentialMap(-self._generator, self._layout)
+class ExponentialMap(FieldMap, Affine):
+    """Where the field v(x) = Gx + g carries a point in unit time. It holds [G | g]."""
 
     def velocity(self, points: Tensor) -> Tensor:
         """The field at points ``(N, ndim)`` or ``(B, N, ndim)``, of shape ``(B, N, ndim)``."""
         points, dtype = self._prepare(points)
         with no_autocast(points.device):
-            return _apply(self._generator.to(points.dtype), points).to(dtype).contiguous()
+            return apply(self._theta.to(points.dtype), points).to(dtype).contiguous()
 
     def _rows(self, dtype: torch.dtype) -> Tensor:
-        return affine_exp(self._generator.to(dtype))
+        return affine_exp(self._theta.to(dtype))
 
     def _logdet(self, dtype: torch.dtype) -> Tensor:
-        return self._generator.to(dtype).diagonal(dim1=1, dim2=2).sum(1)
+        return self._theta.to(dtype).diagonal(dim1=1, dim2=2).sum(1)
 
 
-class DecomposedMap(Affine):
+@dataclass(eq=False, repr=False)
+class DecomposedMap(Parametrised, Affine):
     """Scale, shear, rotate and shift, or undo those in the opposite order."""
 
-    def __init__(
-        self, theta: Tensor, shape: tuple[int, ...] | None, layout: Layout, inverted: bool = False
-    ) -> None:
-        super().__init__(layout)
-        self._theta, self._shape, self._inverted = theta, shape, inverted
+    _shape: tuple[int, ...] | None
+    _inverted: bool = False
 
     @property
     def inv(self) -> Affine:
-        return DecomposedMap(self._theta, self._shape, self._layout, not self._inverted)
+        return replace(self, _inverted=not self._inverted)
 
     def _rows(self, dtype: torch.dtype) -> Tensor:
         theta = self._theta.to(dtype)
@@ -151,7 +101,7 @@ class DecomposedMap(Affine):
             linear = torch.stack([d, -b, -sin, cos], 1).view(-1, 2, 2) * (-theta[:, :2, None]).exp()
         else:
             linear = torch.stack([cos, b, sin, d], 1).view(-1, 2, 2) * theta[:, None, :2].exp()
-        rows = _aspect(self._shape, torch.cat([linear, shift], 2))
+        rows = aspect(self._shape, torch.cat([linear, shift], 2))
         return _undoing(rows[:, :, :2], shift) if self._inverted else rows
 
     def _logdet(self, dtype: torch.dtype) -> Tensor:
@@ -164,44 +114,49 @@ def _undoing(inverse: Tensor, shift: Tensor) -> Tensor:
     return torch.cat([inverse, -inverse @ shift], 2)
 
 
-class MatrixMap(Affine):
-    """x ↦ Ax + b for any A, or its inverse."""
+@dataclass(eq=False, repr=False)
+class MatrixMap(Parametrised, Affine):
+    """x ↦ Ax + b for any A, or its inverse. It holds [A − I | b]."""
 
-    def __init__(self, rows: Tensor, layout: Layout, inverted: bool = False) -> None:
-        super().__init__(layout)
-        self._linear, self._shift, self._inverted = rows[:, :, :-1], rows[:, :, -1:], inverted
+    _inverted: bool = False
 
     @property
     def inv(self) -> Affine:
-        if not self._inverted:
-            self._check_invertible()
-        rows = torch.cat([self._linear, self._shift], 2)
-        return MatrixMap(rows, self._layout, not self._inverted)
+        if self._inverted:
+            return replace(self, _inverted=False)
+        linear = self._forward_rows(self._theta.dtype).detach()[:, :, :-1]
+        # Rounding often hides a determinant of zero, but then it leaves a huge condition number.
+        condition = (_inverse(linear).abs() * linear.abs().sum(2)[:, None]).sum(2).amax(1)
+        theta = checked_rows(
+            self._theta,
+            condition * torch.finfo(linear.dtype).eps < 0.25,
+            "expected an invertible A, got a singular one in rows {rows}; "
+            "AffineExpm is invertible for every theta",
+        )
+        return replace(self, _theta=theta, _inverted=True)
 
-    def _check_invertible(self) -> None:
-        linear = self._linear.detach()
-        with no_autocast(linear.device):
-            inverse, info = torch.linalg.inv_ex(linear)
-            # Rounding often hides a zero pivot, but then it leaves a huge condition number.
-            condition = (inverse.abs() @ linear.abs()).sum(2).amax(1)
-        if rows := failing_rows((info == 0) & (condition * torch.finfo(linear.dtype).eps < 0.25)):
-            raise ValueError(
-                f"expected an invertible A, got a singular one in rows {rows}; "
-                "AffineExpm is invertible for every theta"
-            )
+    def _forward_rows(self, dtype: torch.dtype) -> Tensor:
+        theta = self._theta.to(dtype)
+        return theta + torch.eye(self._ndim, self._ndim + 1, dtype=dtype, device=theta.device)
 
     def _rows(self, dtype: torch.dtype) -> Tensor:
-        linear, shift = self._linear.to(dtype), self._shift.to(dtype)
-        if self._inverted:
-            return _undoing(torch.linalg.inv_ex(linear).inverse, shift)
-        return torch.cat([linear, shift], 2)
+        rows = self._forward_rows(dtype)
+        return _undoing(_inverse(rows[:, :, :-1]), rows[:, :, -1:]) if self._inverted else rows
 
     def _logdet(self, dtype: torch.dtype) -> Tensor:
-        logdet = torch.linalg.slogdet(self._linear.to(dtype)).logabsdet
+        linear = self._forward_rows(dtype)[:, :, :-1]
+        logdet = determinant(linear, adjugate(linear)).abs().log()
         return -logdet if self._inverted else logdet
 
 
+def _inverse(linear: Tensor) -> Tensor:
+    cofactors = adjugate(linear)
+    return cofactors / determinant(linear, cofactors)[:, None, None]
+
+
 class _AffineFamily(Family):
+    __call__: Callable[[Tensor], Affine]
+
     def __init__(self, ndim: int = 2, *, shape: Sequence[int] | None = None) -> None:
         if ndim not in (1, 2, 3):
             raise ValueError(f"expected an ndim of 1, 2 or 3, got {ndim!r}")
@@ -212,7 +167,7 @@ class _AffineFamily(Family):
         return f"ndim={self.ndim}, shape={self.shape}"
 
     def _as_rows(self, theta: Tensor) -> Tensor:
-        return _aspect(self.shape, theta.unflatten(1, (self.ndim, self.ndim + 1)))
+        return aspect(self.shape, theta.unflatten(1, (self.ndim, self.ndim + 1)))
 
 
 class AffineExpm(_AffineFamily):
@@ -235,8 +190,10 @@ class AffineExpm(_AffineFamily):
         tensor([[[-0.5000,  1.0000]]])
     """
 
-    def _build(self, theta: Tensor, layout: Layout) -> Affine:
-        return ExponentialMap(self._as_rows(theta), layout)
+    __call__: Callable[[Tensor], ExponentialMap]
+
+    def _build(self, theta: Tensor, dtype: torch.dtype) -> Affine:
+        return ExponentialMap(self._as_rows(theta), self.ndim, dtype)
 
 
 class AffineDecomposed(_AffineFamily):
@@ -266,8 +223,8 @@ class AffineDecomposed(_AffineFamily):
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
 
-    def _build(self, theta: Tensor, layout: Layout) -> Affine:
-        return DecomposedMap(theta, self.shape, layout)
+    def _build(self, theta: Tensor, dtype: torch.dtype) -> Affine:
+        return DecomposedMap(theta, 2, dtype, self.shape)
 
 
 class AffineMatrix(_AffineFamily):
@@ -286,6 +243,5 @@ class AffineMatrix(_AffineFamily):
                  [ 0.0000,  1.0000]]])
     """
 
-    def _build(self, theta: Tensor, layout: Layout) -> Affine:
-        identity = torch.eye(self.ndim, self.ndim + 1, dtype=theta.dtype, device=theta.device)
-        return MatrixMap(self._as_rows(theta) + identity, layout)
+    def _build(self, theta: Tensor, dtype: torch.dtype) -> Affine:
+        return MatrixMap(self._as_rows(theta), self.ndim, dtype)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +15,15 @@ from torch import Tensor, nn
 from flowkit.spatial._checks import (
     broadcast_batch,
     check_floating,
+    finite_rows,
     no_autocast,
-    nonfinite_rows,
     result_dtype,
     working_dtype,
 )
+
+Change = Callable[[Tensor], Tensor]
+
+_MAX_REPEATS = 1024
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,9 @@ class Diffeomorphism(ABC):
         tensor([0.5000, 1.0000])
         >>> shift.inv(torch.tensor([[0.0]])).flatten()
         tensor([-0.2500])
+        >>> (shift ** torch.tensor([0.5, 2.0]))[1](torch.tensor([[0.0]])).flatten()
+        tensor([0.5000])
     """
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
 
     @property
     def batch_size(self) -> int:
@@ -92,8 +99,57 @@ class Diffeomorphism(ABC):
             )
         return Composition(self, first)
 
+    def __pow__(self, s: float | Tensor) -> Diffeomorphism:
+        """The transform applied ``s`` times; ``t ** -1`` is ``t.inv``.
+
+        Any transform takes a whole number, up to 1,024 either way. One that follows a velocity
+        field takes any time, or a tensor ``(B,)`` of times, and goes that part of the way.
+        """
+        if not (isinstance(s, numbers.Real) and float(s).is_integer() and abs(s) <= _MAX_REPEATS):
+            raise ValueError(
+                f"expected a whole power of at most {_MAX_REPEATS}, since {self} has no velocity, "
+                f"got {s!r}; AffineExpm, Homography and CPAB can go part of the way"
+            )
+        if s < 0:
+            return self.inv**-s
+        if s < 2:
+            return self if s else self._changed(torch.zeros_like)
+        half = self ** (s // 2)
+        return half @ half @ self if s % 2 else half @ half
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
+        """Some of the maps, by a slice, indices or a mask. One index gives a batch of 1."""
+        if index is None or isinstance(index, tuple | bool) or getattr(index, "ndim", 0) > 1:
+            raise IndexError(f"expected an index along the batch alone, got {index!r}")
+
+        def pick(theta: Tensor) -> Tensor:
+            picked = theta.expand(self.batch_size, *theta.shape[1:])[index]
+            return picked[None] if picked.ndim < theta.ndim else picked
+
+        return self._changed(pick)
+
+    def detach(self) -> Self:
+        """The same maps, through which no gradient reaches theta."""
+        return self._changed(Tensor.detach)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """The same maps on another device or in another dtype, as by ``Tensor.to``."""
+        layout = self._layout
+        like = torch.empty(0, dtype=layout.dtype, device=layout.device).to(*args, **kwargs)
+        if not like.is_floating_point():
+            raise TypeError(f"expected a floating-point dtype, got {like.dtype}")
+        return self._changed(lambda x: x.to(like.device, working_dtype(like.dtype)), like.dtype)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_size={self.batch_size}, ndim={self.ndim})"
+
+    @property
+    @abstractmethod
+    def _layout(self) -> Layout: ...
+
+    @abstractmethod
+    def _changed(self, change: Change, dtype: torch.dtype | None = None) -> Self:
+        """The same kind of map, with ``change`` applied to each of its tensors ``(B, ...)``."""
 
     @abstractmethod
     def _move_with_logdet(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,17 +167,62 @@ class Diffeomorphism(ABC):
                 f" got {tuple(points.shape)}; the coordinates come last"
             )
         points = points[None] if points.ndim == 2 else points
-        layout = Layout(len(points), self.ndim, result_dtype(points), points.device)
+        layout = Layout(points.shape[0], self.ndim, result_dtype(points), points.device)
         dtype = self._layout.joined(layout, "points").dtype
         return points.to(working_dtype(dtype)), dtype
 
 
+@dataclass(eq=False, repr=False)
+class Parametrised(Diffeomorphism):
+    """What one family gives: a tensor with a row for each map, in which zeros are the identity."""
+
+    _theta: Tensor
+    _ndim: int
+    _dtype: torch.dtype
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self._theta.shape[0], self._ndim, self._dtype, self._theta.device)
+
+    def _changed(self, change: Change, dtype: torch.dtype | None = None) -> Self:
+        return replace(self, _theta=change(self._theta), _dtype=dtype or self._dtype)
+
+
+class FieldMap(Parametrised):
+    """Where a velocity field, which is linear in theta, carries a point in unit time."""
+
+    @property
+    def inv(self) -> Self:
+        return self._changed(torch.neg)
+
+    def __pow__(self, s: float | Tensor) -> Self:
+        if not isinstance(s, Tensor):
+            if not -math.inf < s < math.inf:
+                raise ValueError(f"expected a finite power, got {s}")
+            return self._changed(lambda theta: theta * s)
+        if s.ndim > 1:
+            raise ValueError(f"expected powers of shape (B,), got {tuple(s.shape)}")
+        broadcast_batch(self.batch_size, s.numel(), "powers")
+        times = finite_rows(s.to(self._theta).view(-1, 1), "expected finite powers in rows {rows}")
+        return self._changed(lambda theta: theta * times.view(-1, *[1] * (theta.ndim - 1)))
+
+
+@dataclass(eq=False, repr=False)
 class Composition(Diffeomorphism):
     """``second @ first``."""
 
-    def __init__(self, second: Diffeomorphism, first: Diffeomorphism) -> None:
-        super().__init__(second._layout.joined(first._layout, "the right side of @"))
-        self._second, self._first = second, first
+    _second: Diffeomorphism
+    _first: Diffeomorphism
+
+    def __post_init__(self) -> None:
+        self._joined = self._second._layout.joined(self._first._layout, "the right side of @")
+
+    @property
+    def _layout(self) -> Layout:
+        return self._joined
+
+    def _changed(self, change: Change, dtype: torch.dtype | None = None) -> Self:
+        return type(self)(self._second._changed(change, dtype), self._first._changed(change, dtype))
 
     @property
     def inv(self) -> Diffeomorphism:
@@ -139,7 +240,8 @@ class Composition(Diffeomorphism):
 class Family(nn.Module, ABC):
     """Turns ``theta`` of shape ``(B, num_params)`` into a :class:`Diffeomorphism`.
 
-    A family has no parameters of its own, and a theta of zeros gives the identity.
+    A family has no parameters of its own, and a theta of zeros gives the identity. To add one,
+    subclass :class:`CustomFamily`.
 
     Attributes:
         ndim: The number of coordinates of a point.
@@ -152,26 +254,33 @@ class Family(nn.Module, ABC):
         CPABMap(batch_size=8, ndim=2)
     """
 
+    # nn.Module says Any. Each family narrows this to the kind of transform that it gives.
+    __call__: Callable[[Tensor], Diffeomorphism]
+
     def __init__(self, ndim: int, num_params: int) -> None:
         super().__init__()
         self.ndim, self.num_params = ndim, num_params
 
     def forward(self, theta: Tensor) -> Diffeomorphism:
-        """The transforms with these parameters. A theta that is not finite is a ValueError."""
+        """The transforms with these parameters.
+
+        A row of theta that is not finite is a ValueError in eager code on the CPU. Anywhere else a
+        check would wait for the device or stop a tracer, so that row's results are NaN.
+        """
         check_floating("theta", theta)
         if theta.ndim != 2 or theta.shape[1] != self.num_params:
             raise ValueError(
                 f"expected theta of shape (B, {self.num_params}), got {tuple(theta.shape)}; "
                 "give one row for each transform"
             )
-        if rows := nonfinite_rows(theta):
-            raise ValueError(
-                f"expected a finite theta, got NaN or infinity in rows {rows}; "
-                "check the network or the data that gave it"
-            )
-        layout = Layout(len(theta), self.ndim, result_dtype(theta), theta.device)
         # The copy keeps the transform a value when an optimiser later updates theta in place.
-        return self._build(theta.to(working_dtype(theta.dtype), copy=True), layout)
+        own = finite_rows(
+            theta.to(working_dtype(theta.dtype), copy=True),
+            "expected a finite theta, got NaN or infinity in rows {rows}; "
+            "check the network or the data that gave it",
+        )
+        return self._build(own, result_dtype(theta))
 
     @abstractmethod
-    def _build(self, theta: Tensor, layout: Layout) -> Diffeomorphism: ...
+    def _build(self, theta: Tensor, dtype: torch.dtype) -> Diffeomorphism:
+        """The transforms for a checked theta. Their results have at least this ``dtype``."""

@@ -1,4 +1,4 @@
-"""What every family promises. A new family is one line in FAMILIES."""
+"""What every family promises. A new family is one line in families.py."""
 
 import copy
 import inspect
@@ -15,90 +15,19 @@ from scipy.linalg import expm
 from torch.testing import assert_close
 
 from flowkit import spatial
-from flowkit.spatial import CPAB, AffineDecomposed, AffineExpm, AffineMatrix, Family, warp
+from flowkit.spatial import CPAB, AffineExpm, AffineMatrix, CustomFamily, Family, Homography, warp
+from tests.spatial.families import FAMILIES, draw, jacobians, kinks, over, written_out_field
 
-FAMILIES = [
-    AffineExpm(1),
-    AffineExpm(2),
-    AffineExpm(3, shape=(3, 5, 9)),
-    AffineDecomposed(),
-    AffineDecomposed(shape=(5, 9)),
-    AffineMatrix(1),
-    AffineMatrix(2, shape=(5, 9)),
-    AffineMatrix(3),
-    *(
-        CPAB(cells, zero_boundary, backend=backend)
-        for cells in [(5,), (2, 3), (2, 3, 2)]
-        for zero_boundary in (True, False)
-        for backend in ("numba", "torch")
-    ),
-]
 EXACT = {"atol": 1e-11, "rtol": 1e-11}
 seeds = st.integers(0, 2**32 - 1)
 strengths = st.floats(0, 0.6)
 few = settings(max_examples=4)
 
 
-def over(*kinds):
-    return pytest.mark.parametrize(
-        "family", [f for f in FAMILIES if isinstance(f, kinds)], ids=repr
-    )
-
-
-def draw(family, seed, strength=0.3, count=20):
-    """Two thetas, and for each some points inside the domain and outside it."""
-    generator = torch.Generator().manual_seed(seed)
-    options = {"generator": generator, "dtype": torch.float64}
-    theta = strength * torch.randn(2, family.num_params, **options)
-    return theta, 2.4 * torch.rand(2, count, family.ndim, **options) - 1.2
-
-
-def kinks(family):
-    """Every vertex, and points on the edges, the faces and the border between them."""
-    axes = [torch.linspace(-1, 1, 4 * size + 1, dtype=torch.float64) for size in family.cells]
-    return torch.cartesian_prod(*axes).reshape(-1, family.ndim)
-
-
-def jacobians(t, points):
-    points = points.clone().requires_grad_()
-    moved = t(points).sum((0, 1))
-    return torch.stack([torch.autograd.grad(y, points, retain_graph=True)[0] for y in moved], 2)
-
-
-def written_out_field(family, theta):
-    """A CPAB field straight from its definition, with none of the library's tables."""
-    cells, vertices = np.array(family.cells), copy.deepcopy(family).double().vertices.numpy()
-    keys = map(tuple, np.rint((vertices + 1) * cells))
-    known = dict(zip(keys, theta.numpy().reshape(vertices.shape), strict=True))
-
-    def field(_, x):
-        scaled = (x.clip(-1, 1) + 1) * cells / 2
-        cell = np.minimum(scaled.astype(int), cells - 1)
-        u = scaled - cell
-
-        def at(offset):
-            return known.get(tuple(2 * (cell + offset)), np.zeros(len(x)))
-
-        if len(x) == 2:
-            axis = np.abs(u - 0.5).argmax()
-            side, along = np.eye(2)[axis] * (u[axis] > 0.5), np.eye(2)[1 - axis]
-            centre = 1 - 2 * abs(u[axis] - 0.5)
-            far = u[1 - axis] - centre / 2
-            return centre * at(0.5) + far * at(side + along) + (1 - centre - far) * at(side)
-        corner = np.zeros(len(x))
-        total = at(corner)
-        for axis in np.argsort(-u):
-            previous, corner = corner, corner + np.eye(len(x))[axis]
-            total = total + u[axis] * (at(corner) - at(previous))
-        return total
-
-    return field
-
-
 def test_every_public_family_is_under_contract():
     public = [getattr(spatial, name) for name in spatial.__all__]
     families = {c for c in public if inspect.isclass(c) and issubclass(c, Family)} - {Family}
-    assert families == {type(family) for family in FAMILIES}
+    assert families - {type(family) for family in FAMILIES} == {CustomFamily}
 
 
 @over(Family)
@@ -210,7 +139,11 @@ def test_paths_along_walls_and_through_vertices(family, dtype):
     assert all(
         g.isfinite().all() for g in torch.autograd.grad(moved.sum() + logdet.sum(), [theta, points])
     )
-    if family.zero_boundary:
+    if family.sliding:
+        across = points.abs() == 1
+        assert_close(moved[:, across], points[across].expand(3, -1), atol=1e-7, rtol=0)
+        assert moved.abs().max() <= 1
+    elif family.zero_boundary:
         border = points.abs().amax(1) == 1
         assert_close(moved[:, border], points[border].expand(3, -1, -1), atol=1e-15, rtol=0)
         assert moved.abs().max() <= 1
@@ -255,13 +188,85 @@ def test_families_and_transforms_are_values(family):
 
 
 @over(Family)
+def test_indexing_detaching_and_converting(family):
+    theta, points = draw(family, 5, count=3)
+    theta = torch.cat([theta, theta.flip(0) / 2]).requires_grad_()
+    for t in family(theta).inv, family(theta) @ family(theta[:1]):
+        whole = t(points[0])
+        for index in 1, -1, slice(1, 3), [3, 0, 0], torch.tensor(2), torch.arange(4) > 1:
+            assert_close(t[index](points[0]), whole[index].view(-1, 3, family.ndim), **EXACT)
+        assert [part.batch_size for part in t] == [1] * 4
+        for index in 4, (0, 0), None, torch.zeros(1, 1, dtype=torch.long):
+            with pytest.raises(IndexError):
+                t[index]
+        assert whole.requires_grad and not t.detach()(points[0]).requires_grad
+        assert_close(t.detach()(points[0]), whole, **EXACT)
+        assert_close(t.to(torch.float32)(points[0].float()), whole.float())
+        assert t.to("meta")(points[0].to("meta")).is_meta
+    with pytest.raises(TypeError, match="floating-point dtype"):
+        t.to(torch.int64)
+
+
+@over(Family)
+def test_powers(family):
+    theta, points = draw(family, 6, 0.2, count=3)
+    t = family(theta)
+    assert torch.equal((t**0)(points), points)
+    assert_close((t**-1)(points), t.inv(points), **EXACT)
+    assert_close((t**3).with_logdet(points), (t @ t @ t).with_logdet(points), **EXACT)
+    assert_close(((t @ t) ** -2.0)((t**4)(points)), points, **EXACT)
+    for bad in torch.nan, torch.tensor([0.5, torch.inf]), torch.ones(3), torch.ones(2, 1):
+        with pytest.raises(ValueError, match="power"):
+            t**bad
+    if not (hasattr(t, "velocity") or getattr(family, "has_velocity", False)):
+        with pytest.raises(ValueError, match="has no velocity"):
+            t**0.5
+        return
+    assert_close((t**0.5 @ t**0.5)(points), t(points), **EXACT)
+    times = torch.tensor([0.3, -0.6], dtype=torch.float64, requires_grad=True)
+    moved = (t[0] ** times)(points[0])
+    assert_close(moved[1:], (t[0] ** -0.6)(points[0]), **EXACT)
+    if hasattr(t, "velocity"):
+        speeds = torch.autograd.grad(moved.sum(), times)[0]
+        assert_close(speeds, t[0].velocity(moved).sum((1, 2)), **EXACT)
+
+
+@over(Homography)
+def test_a_homography_agrees_with_scipy(family):
+    theta, points = draw(family, 7, 1.0)
+    generators = np.pad(theta.numpy(), ((0, 0), (0, 1))).reshape(2, 3, 3)
+    extents = np.array(family.shape or [2, 2])[::-1] - 1.0
+    generators[:, :2, :2] *= extents / extents[:, None]
+    matrices = expm(generators)
+    matrices = torch.from_numpy(matrices / np.cbrt(np.linalg.det(matrices))[:, None, None])
+    assert_close(family(theta).matrix, matrices, **EXACT)
+    lifted = torch.nn.functional.pad(points, (0, 1), value=1.0) @ matrices.mT
+    assert_close(family(theta)(points), lifted[..., :2] / lifted[..., 2:], **EXACT)
+    theta[:, 6:] = 0
+    affine = AffineExpm(shape=family.shape)(theta[:, :6])
+    assert_close(family(theta)(points), affine(points), **EXACT)
+
+
+def test_a_custom_family_is_told_what_it_lacks():
+    class Shift(CustomFamily):
+        def move(self, theta, points):
+            return points + theta[:, None], theta.new_zeros(len(theta))
+
+    t = Shift(1, 1)(torch.ones(2, 1))
+    with pytest.raises(ValueError, match=r"Shift.move to return shapes \(2, 3, 1\) and \(2, 3\)"):
+        t(torch.zeros(3, 1))
+    with pytest.raises(NotImplementedError, match="write move_back"):
+        t.inv(torch.zeros(3, 1))
+
+
+@over(Family)
 def test_nothing_leaves_the_device(family):
     """A tensor on the meta device cannot be copied to the CPU."""
     theta = torch.empty(2, family.num_params, device="meta", requires_grad=True)
     if getattr(family, "backend", None) == "numba":
         with pytest.raises(ValueError, match="needs theta on the CPU"):
             family(theta)
-        family = CPAB(family.cells, family.zero_boundary)
+        family = CPAB(family.cells, family.zero_boundary, sliding=family.sliding)
     warp(torch.empty(2, 1, *[4] * family.ndim, device="meta"), family(theta)).sum().backward()
     assert theta.grad.is_meta
 

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from flowkit.spatial import CPAB
 from flowkit.spatial.cpab import compiled
+from flowkit.spatial.cpab.mesh import build_mesh
 
 backends = pytest.mark.parametrize("backend", ["numba", "torch"])
 meshes = pytest.mark.parametrize("cells", [(7,), (3, 4), (2, 3, 3)], ids=str)
@@ -177,7 +178,7 @@ def test_jacobians_by_repeated_backward_passes_and_by_torch_func():
 def test_memory_grows_with_the_cells():
     def peak(side):
         tracemalloc.start()
-        CPAB((side, side))
+        build_mesh.__wrapped__((side, side), "fixed")
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
@@ -195,6 +196,10 @@ def test_memory_grows_with_the_cells():
         ({"cells": (10**6, 10**6)}, "at most"),
         ({"cells": (1,)}, "every vertex on the fixed border"),
         ({"zero_boundary": "torch"}, "True or False"),
+        ({"sliding": "yes"}, "sliding as True or False"),
+        ({"cells": (2, 4), "volume_preserving": True}, "no field .* preserves volume"),
+        ({"cells": (3, 3, 3), "volume_preserving": True}, "no field .* preserves volume"),
+        ({"cells": (64, 64), "volume_preserving": True}, "at most 5000 parameters"),
         ({"backend": "cuda"}, "backend among"),
     ],
     ids=str,

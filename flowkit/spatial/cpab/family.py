@@ -3,34 +3,46 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from flowkit.spatial._checks import check_sizes, largest, no_autocast, uncompiled, working_dtype
-from flowkit.spatial.base import Diffeomorphism, Family, Layout
+from flowkit.spatial._checks import (
+    check_sizes,
+    constant,
+    largest,
+    no_autocast,
+    uncompiled,
+    working_dtype,
+)
+from flowkit.spatial.base import Family, FieldMap
 from flowkit.spatial.cpab import vectorised
+from flowkit.spatial.cpab.constraints import incompressible_basis, tangential
 from flowkit.spatial.cpab.mesh import Mesh, build_mesh
 from flowkit.spatial.cpab.prior import FieldPrior, smoothness_prior
 
 _BACKENDS = ("auto", "numba", "torch")
+_SWITCHES = ("zero_boundary", "sliding", "volume_preserving")
 _MAX_CELLS = 2**17
 # Beyond this, a point's weights could overflow.
 _MAX_COORDINATE = 1e30
 
 
-class CPABMap(Diffeomorphism):
-    """Where a continuous piecewise-affine field carries a point in unit time."""
+@dataclass(eq=False, repr=False)
+class CPABMap(FieldMap):
+    """Where a piecewise-affine field carries a point. It holds the velocities, ``(B, V, ndim)``."""
 
-    def __init__(self, velocities: Tensor, mesh: Mesh, backend: str, layout: Layout) -> None:
-        super().__init__(layout)
-        self._velocities, self._mesh, self._backend = velocities, mesh, backend
+    _cells: tuple[int, ...]
+    _border: str
+    _backend: str
 
     @property
-    def inv(self) -> CPABMap:
-        return CPABMap(-self._velocities, self._mesh, self._backend, self._layout)
+    def _mesh(self) -> Mesh:
+        return build_mesh(self._cells, self._border)
 
     @property
     def lipschitz(self) -> Tensor:
@@ -39,7 +51,7 @@ class CPABMap(Diffeomorphism):
         The map stretches or squeezes no distance by more than exp(L).
         """
         with no_autocast(self._layout.device):
-            matrices = vectorised.matrices(self._mesh, self._velocities)
+            matrices = vectorised.matrices(self._mesh, self._theta)
             return torch.linalg.matrix_norm(matrices, 2).amax(1).to(self._layout.dtype)
 
     @uncompiled
@@ -48,7 +60,7 @@ class CPABMap(Diffeomorphism):
         points, dtype = self._prepare(points)
         _check_finite(points)
         with no_autocast(points.device):
-            velocities = self._velocities.to(points.dtype)
+            velocities = self._theta.to(points.dtype)
             return vectorised.velocity(self._mesh, velocities, points).to(dtype)
 
     @uncompiled
@@ -57,7 +69,7 @@ class CPABMap(Diffeomorphism):
         integrate = vectorised.integrate
         if self._backend != "torch" and points.is_cpu:
             from flowkit.spatial.cpab.compiled import integrate
-        velocities = self._velocities.to(points.dtype)
+        velocities = self._theta.to(points.dtype)
         if len(velocities) != 1:
             return integrate(self._mesh, velocities, points)
         moved, logdet = integrate(self._mesh, velocities, points.flatten(0, 1)[None])
@@ -89,6 +101,10 @@ class CPAB(Family):
             field outside is v(clamp(x)).
         backend: ``"numba"`` is the compiled kernel, for the CPU. ``"torch"`` is plain PyTorch, for
             any device. ``"auto"`` chooses by the device of theta.
+        sliding: Let the border's points slide along it, but not leave it. Its vertices are then
+            free, whatever ``zero_boundary`` says, and their components across it are ignored.
+        volume_preserving: Follow the nearest field to theta that has no divergence, so that the
+            log-determinant is zero. Outside a sliding border that does not hold.
 
     Example:
         >>> family = CPAB(cells=(2,))
@@ -99,7 +115,9 @@ class CPAB(Family):
         tensor([0.2642, 0.8161, 1.0000])
     """
 
+    __call__: Callable[[Tensor], CPABMap]
     _like: Tensor
+    sliding = volume_preserving = False
 
     def __init__(
         self,
@@ -107,6 +125,8 @@ class CPAB(Family):
         zero_boundary: bool = True,
         *,
         backend: Literal["auto", "numba", "torch"] = "auto",
+        sliding: bool = False,
+        volume_preserving: bool = False,
     ) -> None:
         cells = check_sizes("cells", cells, None, least=1)
         if math.prod(size + 2 for size in cells) > _MAX_CELLS:
@@ -114,11 +134,13 @@ class CPAB(Family):
                 f"expected at most {_MAX_CELLS} cells, counting a layer outside, got {cells}; "
                 "use a coarser mesh"
             )
-        if zero_boundary not in (True, False):
-            raise TypeError(f"expected zero_boundary as True or False, got {zero_boundary!r}")
+        switches = zero_boundary, sliding, volume_preserving
+        for name, value in zip(_SWITCHES, switches, strict=True):
+            if value not in (True, False):
+                raise TypeError(f"expected {name} as True or False, got {value!r}")
         if backend not in _BACKENDS:
             raise ValueError(f"expected a backend among {list(_BACKENDS)}, got {backend!r}")
-        mesh = build_mesh(cells, zero_boundary)
+        mesh = build_mesh(cells, _border(zero_boundary, sliding))
         if not len(mesh.vertices):
             raise ValueError(
                 f"cells={cells} has every vertex on the fixed border; "
@@ -126,15 +148,24 @@ class CPAB(Family):
             )
         super().__init__(len(cells), mesh.vertices.size)
         self.cells, self.zero_boundary, self.backend = cells, zero_boundary, backend
+        self.sliding, self.volume_preserving = sliding, volume_preserving
+        if volume_preserving and not incompressible_basis(cells, self._border).size:
+            raise ValueError(
+                f"no field on cells={cells} with a {self._border} border preserves volume; "
+                "in 2-D use 3 or more cells on each axis, and otherwise zero_boundary=False"
+            )
         # The mesh stays in float64, so that .float().double() loses nothing. This buffer
         # only follows the module's dtype and device.
-        self._mesh = mesh
         self.register_buffer("_like", torch.zeros(()), persistent=False)
+
+    @property
+    def _border(self) -> str:
+        return _border(self.zero_boundary, self.sliding)
 
     @property
     def vertices(self) -> Tensor:
         """The free vertices, ``(V, ndim)``, with corners before centres and x varying fastest."""
-        return torch.tensor(self._mesh.vertices, dtype=self._like.dtype, device=self._like.device)
+        return constant(self._like, _vertices, self.cells, self._border).clone()
 
     @uncompiled
     def prior(self, length_scale: float, scale: float) -> FieldPrior:
@@ -146,8 +177,9 @@ class CPAB(Family):
 
         This is the squared-exponential prior of Freifeld et al., on the vertices' velocities where
         they put it on the cells' matrices, so it means the same on every mesh. With a fixed
-        boundary it is conditioned on zeros there, and rescaled. Each vertex also has independent
-        noise of ``scale / 100``. Building it factorises a V×V matrix, so build it once.
+        boundary it is conditioned on zeros there, and rescaled; with a sliding one, the component
+        across it is. Each vertex also has independent noise of ``scale / 100``. Building it
+        factorises a V×V matrix, so build it once.
 
         Args:
             length_scale: The distance over which velocities agree; the domain is 2 wide.
@@ -164,16 +196,32 @@ class CPAB(Family):
             (torch.Size([8, 50]), torch.Size([8]))
         """
         like = self._like.to(working_dtype(self._like.dtype))
-        vertices = torch.from_numpy(self._mesh.vertices)
-        return smoothness_prior(vertices, self.zero_boundary, length_scale, scale, like)
+        vertices = torch.from_numpy(_vertices(self.cells, self._border))
+        return smoothness_prior(vertices, self._border, length_scale, scale, like)
 
     def extra_repr(self) -> str:
-        return f"cells={self.cells}, zero_boundary={self.zero_boundary}, backend={self.backend!r}"
+        chosen = "".join(f", {name}=True" for name in _SWITCHES[1:] if getattr(self, name))
+        border = f"zero_boundary={self.zero_boundary}"
+        return f"cells={self.cells}, {border}, backend={self.backend!r}{chosen}"
 
-    def _build(self, theta: Tensor, layout: Layout) -> CPABMap:
+    def _build(self, theta: Tensor, dtype: torch.dtype) -> CPABMap:
         if self.backend == "numba" and not theta.is_cpu:
             raise ValueError(
                 f'backend="numba" needs theta on the CPU, got {theta.device}; use backend="auto"'
             )
+        if self.volume_preserving:
+            basis = constant(theta, incompressible_basis, self.cells, self._border)
+            with no_autocast(theta.device):
+                theta = theta @ basis @ basis.T
+        elif self.sliding:
+            theta = theta * constant(theta, tangential, self.cells, self._border)
         velocities = theta.unflatten(1, (self.num_params // self.ndim, self.ndim))
-        return CPABMap(velocities, self._mesh, self.backend, layout)
+        return CPABMap(velocities, self.ndim, dtype, self.cells, self._border, self.backend)
+
+
+def _border(zero_boundary: bool, sliding: bool) -> str:
+    return "sliding" if sliding else "fixed" if zero_boundary else "free"
+
+
+def _vertices(cells: tuple[int, ...], border: str) -> np.ndarray:
+    return build_mesh(cells, border).vertices

@@ -10,6 +10,7 @@ Every table is padded with zeros to four vertices and four homogeneous coordinat
 that one compiled kernel serves all dimensions.
 """
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Mesh(NamedTuple):
         vertex_ids: ``(S, 4)``, indices into ``vertices``, and V for whatever does not move.
         to_weights: ``(S, 4, 4)``; the weights of a point are ``(x, y, z, 1) @ to_weights``.
         to_point: ``(S, 4, 4)``; the point with weights w is ``(1, w1, w2, w3) @ to_point``.
-        neighbours: ``(S, 4)``, the simplex behind each wall. At a fixed border it is the same one.
+        neighbours: ``(S, 4)``, the simplex behind each wall. At a closed border, itself.
         hop_ids: ``(S, 4)``, indices into ``hops``.
         hops: ``(kinds, 4, 4)``; behind a wall, the weights w become ``w @ hop``.
         bounded: ``(S,)``, whether the simplex lies within [-1, 1].
@@ -51,14 +52,18 @@ class Mesh(NamedTuple):
     bounded: Any
 
 
-def build_mesh(cells: tuple[int, ...], zero_boundary: bool) -> Mesh:
-    """Tessellate. Coordinates count cells until the end, so that every entry is exact."""
+@functools.lru_cache(32)
+def build_mesh(cells: tuple[int, ...], border: str) -> Mesh:
+    """Tessellate, with a border that is "fixed", "sliding" or "free". The first two are closed.
+
+    Coordinates count cells until the end, so that every entry is exact.
+    """
     counts, ndim = np.array(cells, dtype=np.int64), len(cells)
     nodes = _nodes(counts)
     simplices, lookup = _simplices(counts)
     places, finite = nodes[:, :ndim], nodes[:, 3] == 1
     inner = ((places > 0) & (places < counts)).all(1)
-    free = finite & inner if zero_boundary else finite
+    free = finite & inner if border == "fixed" else finite
     ids = np.where(free, free.cumsum() - 1, free.sum())
 
     corners = np.zeros((len(simplices), 4, 4))
@@ -67,8 +72,8 @@ def build_mesh(cells: tuple[int, ...], zero_boundary: bool) -> Mesh:
     neighbours = _neighbours(simplices)
     itself = np.arange(len(simplices))[:, None]
     bounded = finite[simplices].all(1)
-    if zero_boundary:
-        neighbours = np.where(bounded[neighbours], neighbours, itself)
+    if border != "free":
+        neighbours = np.where(bounded[neighbours] == bounded[:, None], neighbours, itself)
     hops, hop_ids = _hops(corners, to_weights, neighbours)
 
     half = counts / 2
@@ -79,7 +84,7 @@ def build_mesh(cells: tuple[int, ...], zero_boundary: bool) -> Mesh:
     corners[:, :, :ndim] /= half
     vertex_ids = np.pad(ids[simplices], ((0, 0), (0, 3 - ndim)), constant_values=free.sum())
     vertices = (places[free] - half) / half
-    bounds = np.full(4, 1.0 if zero_boundary else np.inf)
+    bounds = np.full(4, np.inf if border == "free" else 1.0)
     tables = lookup, vertex_ids, to_weights, corners, neighbours, hop_ids, hops, bounded
     return Mesh(counts, bounds, vertices, *tables)
 
@@ -181,7 +186,7 @@ def _hops(
     halves = np.empty((len(corners), 4, 4, 4), dtype=np.int8)
     for wall in range(4):
         halves[:, wall] = 2 * corners @ to_weights[neighbours[:, wall]]
-        # Only rounding takes a path through a fixed border, and this hop puts it back.
+        # Only rounding takes a path through a closed border, and this hop puts it back.
         halves[neighbours[:, wall] == np.arange(len(corners)), wall, wall] = 0
     distinct, ids = _unique_rows(halves.reshape(-1, 16).view(np.int64))
     return distinct.view(np.int8).reshape(-1, 4, 4) / 2, ids.reshape(-1, 4)

@@ -30,7 +30,7 @@ class FieldPrior(MultivariateNormal):
 
 
 def smoothness_prior(
-    vertices: Tensor, zero_boundary: bool, length_scale: float, scale: float, like: Tensor
+    vertices: Tensor, border: str, length_scale: float, scale: float, like: Tensor
 ) -> FieldPrior:
     """The prior at float64 ``vertices``, in the dtype and on the device of ``like``."""
     for name, value in ("length_scale", length_scale), ("scale", scale):
@@ -42,13 +42,23 @@ def smoothness_prior(
             f"the prior is dense, and takes at most {MAX_VERTICES} free vertices, got {count}; "
             "use fewer cells"
         )
-    covariance = vertices.new_ones(count, count)
-    for axis in vertices.T:
-        places, index = axis.unique(return_inverse=True)
-        covariance *= _correlation(places, length_scale, zero_boundary)[index[:, None], index]
-    covariance.diagonal().add_(_NOISE)
-    factor = torch.linalg.cholesky(covariance).mul_(scale).to(like).contiguous()
-    scale_tril = torch.kron(factor, torch.eye(ndim).to(like))
+
+    def factor(pinned: list[bool]) -> Tensor:
+        """For one component, which is zero at both ends of the pinned axes."""
+        covariance = vertices.new_ones(count, count)
+        for axis, zero_boundary in zip(vertices.T, pinned, strict=True):
+            places, index = axis.unique(return_inverse=True)
+            covariance *= _correlation(places, length_scale, zero_boundary)[index[:, None], index]
+        covariance.diagonal().add_(_NOISE)
+        return torch.linalg.cholesky(covariance).mul_(scale).to(like.dtype).to(like.device)
+
+    if border == "sliding":
+        factors = [factor([axis == k for axis in range(ndim)]) for k in range(ndim)]
+    else:
+        factors = [factor([border == "fixed"] * ndim)] * ndim
+    scale_tril = like.new_zeros(count * ndim, count * ndim)
+    for k, block in enumerate(factors):
+        scale_tril[k::ndim, k::ndim] = block
     return FieldPrior(like.new_zeros(count * ndim), scale_tril=scale_tril, validate_args=False)
 
 
