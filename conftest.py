@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from matplotlib.figure import Figure
+
+from flowkit_examples.training import pictures
 
 settings.register_profile(
     "seeded",
@@ -53,3 +56,11 @@ def stored_runs(doctest_namespace):
     """The tiny run folders that examples open."""
     for path in (Path(__file__).parent / "tests" / "stored_runs").glob("*-1"):
         doctest_namespace[path.name.removesuffix("-1") + "_run"] = path
+
+
+@pytest.fixture(autouse=True, scope="session")
+def plot_history():
+    """The real plot of a run's curves. Other tests get a blank, since it is most of a brief run."""
+    real = pictures.plot_history
+    pictures.plot_history = lambda history: Figure(figsize=(1, 1))
+    return real

@@ -217,3 +217,16 @@ def test_a_stage_ends_with_the_weights_that_did_best_on_held_out_items(tmp_path,
             fit(model, lambda *_: (torch.tensor([2.0]),), 1, stage, run)
     assert model.value.item() == pytest.approx(1, abs=0.08)
     assert tensors(tmp_path, "checkpoint-only")["model/value"] > 1.5
+
+
+def test_the_curves_show_each_term_with_its_validation_and_the_step_that_was_kept(plot_history):
+    rows = [{"step": step, "error": 1 / step, "loss": 2 / step} for step in (1, 2, 4)]
+    for row, value in zip(rows[1:], (3, 5), strict=True):
+        row |= {"validation_error": value, "validation_loss": value}
+    figure = plot_history({"fit": rows})
+    figure.draw_without_rendering()
+    assert [axes.get_title() for axes in figure.axes] == ["fit: error", "fit: loss"]
+    training, validation, kept = figure.axes[1].lines
+    assert training.get_xydata().tolist() == [[1, 2], [2, 1], [4, 0.5]]
+    assert validation.get_xydata().tolist() == [[2, 3], [4, 5]]
+    assert kept.get_xdata()[0] == 2
