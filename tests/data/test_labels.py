@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from flowkit_examples.data.read.labels import read_labels
+from flowkit_examples.data.flags import TableFlags
+from flowkit_examples.data.read.labels import read_classes, read_labels
 from flowkit_examples.errors import InputError
 from flowkit_examples.files import write_csv
 
@@ -10,10 +11,10 @@ NAMES = ["walk/zoé.mp4", "run/007.mp4", "walk/zoé.mp4"]
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, names=NAMES):
+    def read(content, names=NAMES, **flags):
         path = tmp_path / "labels.csv"
         path.write_text(content, encoding="utf-8")
-        return read_labels(path, names)
+        return read_labels(path, names, TableFlags(**flags))
 
     return read
 
@@ -95,3 +96,41 @@ def test_a_word_among_measurements_is_a_mistake(read):
 def test_a_bare_name_that_fits_two_files(read):
     with pytest.raises(InputError, match=r"fits both walk/a\.mp4 and run/a\.mp4"):
         read("file,c\na.mp4,red\n", ["walk/a.mp4", "run/a.mp4"])
+
+
+def test_another_encoding(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("файл,жест\nzo,шаг\n7,бег\n", "cp1251")
+    names = ["zo.mp4", "007.mp4"]
+    assert read_classes(path, names, flags=TableFlags(encoding="cp1251")) == ["шаг", "бег"]
+    with pytest.raises(InputError, match=r"line 1.*--encoding"):
+        read_classes(path, names)
+
+
+def test_folders_name_classes():
+    assert read_classes("folders", ["a/b/c.png", "d/e.npy[0]"]) == ["a", "d"]
+    assert read_labels("folders", ["10/a", "9/a", "10/b"])["folder"].tolist() == [1, 0, 1]
+    for loose in ("b.png", "b.csv[x/y]"):
+        with pytest.raises(InputError, match="in a folder that names its class"):
+            read_labels("folders", ["a/a.png", loose])
+
+
+def test_flags_choose_the_columns(read, caplog):
+    content, names = "a,b,c\n1,2,x\n2,1,y\n", ["1.png", "2.png"]
+    assert read(content, names, id="a")["c"].tolist() == [0, 1]
+    assert read(content, names, id="B")["c"].tolist() == [1, 0]
+    assert [*read(content, names, id="a", label_column="C")] == ["c"]
+    assert [*read(content, names, id="a", label_column="d")] == ["b", "c"]
+    assert "no --label-column 'd'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes"),
+    [
+        ("anna,x\nben,y\n", [0, 1]),
+        ("a.csv[ben],x\na.csv[anna],y\n", [1, 0]),
+        ("a.csv,x\n", [0, 0]),
+        ("a,y\nben,x\n", [1, 0]),
+    ],
+)
+def test_a_series_goes_by_its_own_name_or_by_its_file(read, rows, classes):
+    assert read("id,c\n" + rows, ["a.csv[anna]", "a.csv[ben]"])["c"].tolist() == classes

@@ -1,12 +1,13 @@
 import csv
 import io
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from flowkit_examples.data.flags import TableFlags
 from flowkit_examples.data.read import delimited
+from flowkit_examples.data.read.forms import series_in
 from flowkit_examples.data.read.tables import read_table
 from flowkit_examples.errors import InputError
 
@@ -16,18 +17,23 @@ VALUES = [[0.5, -1], [1234.5, 2]]
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
+    def read(content, encoding="utf-8"):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path)
+        return read_table(path, encoding)
 
     return read
+
+
+def matrix(table):
+    return series_in(table, TableFlags(), "long", vectors=True).values[0].T
 
 
 @pytest.mark.parametrize(
     "content",
     [
-        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
+        CLEAN.encode("utf-8-sig"),
+        "Position,\nPosition,Position\n" + CLEAN,
         *(CLEAN.replace(",", other) for other in (";", "\t", "|", "   ", ", ", " ; ")),
         *(CLEAN.replace("\n", other) for other in ("\r\n", "\r", "\n\n", ",,\n", "\n,\n")),
         "é;y\n0,5;−1\n1.234,5;2\n",
@@ -48,7 +54,7 @@ def read(tmp_path):
 def test_the_same_table_however_it_was_saved(read, content):
     table = read(content)
     assert table.header == ["é", "y"]
-    assert table.matrix().tolist() == VALUES
+    assert matrix(table).tolist() == VALUES
 
 
 @pytest.mark.parametrize(
@@ -67,12 +73,12 @@ def test_the_same_table_however_it_was_saved(read, content):
         ("1.234,2.345\n", [[1.234, 2.345]]),
         ("0,1,2\n0.5,3,1\n", [[0.5, 3, 1]]),
         ("0,1,2\n5,3,1\n", [[0, 1, 2], [5, 3, 1]]),
-        ("class,10,20,30\n1,5,3,1\n", [[1, 5, 3, 1]]),
+        ("class,10,20,30\n1,5,3,1\n", [[5, 3, 1]]),
         ("Rate,50\n1,5,3,1,0\n1,5,3,1,2\n", [[1, 5, 3, 1, 0], [1, 5, 3, 1, 2]]),
     ],
 )
 def test_headers_and_decimal_marks(read, content, values):
-    assert read(content).matrix().tolist() == values
+    assert matrix(read(content)).tolist() == values
 
 
 @settings(max_examples=60)
@@ -85,12 +91,20 @@ def test_what_the_csv_module_writes_comes_back_exactly(read, values, separator, 
     text = io.StringIO()
     rows = [[f"{value:.17e}".replace(".", mark) for value in row] for row in values]
     csv.writer(text, delimiter=separator).writerows([["a", "b", "c"], *rows])
-    assert read(text.getvalue()).matrix().tolist() == values
+    assert matrix(read(text.getvalue())).tolist() == values
 
 
-def test_gaps_on_request(read):
-    matrix = read("1,NaN,2.5\n3,4\n").matrix(gaps=True)
-    np.testing.assert_array_equal(matrix, [[1, np.nan, 2.5], [3, 4, np.nan]])
+@pytest.mark.parametrize(
+    "encoding", ["cp1251", "koi8-r", "shift-jis", "utf-16", "utf-16-be", "utf-32"]
+)
+def test_another_encoding_needs_its_flag(read, encoding):
+    content = CLEAN.replace("é", "шаг").encode(encoding)
+    table = read(content, encoding)
+    assert (table.header, matrix(table).tolist()) == (["шаг", "y"], VALUES)
+    with pytest.raises(InputError, match="--encoding"):
+        read(content)
+    with pytest.raises(InputError, match=r"--encoding .* got 'russian'"):
+        read(content, "russian")
 
 
 @pytest.mark.parametrize(
@@ -109,14 +123,14 @@ def test_gaps_on_request(read):
         ("x,y\n", "expected numbers"),
         ("\n\n", "got none"),
         (b"PK\x03\x04...", "save it as CSV"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary data"),
+        (b"RIFF\x01\0\0\0WAVE", "binary data"),
         pytest.param("0.5," * 100_001, "at most 100,000 columns", id="wide"),
         pytest.param("1\n" * 5_000_001, "at most 5,000,000 rows", id="long"),
     ],
 )
 def test_a_mistake_is_named(read, content, message):
     with pytest.raises(InputError, match=message):
-        read(content).matrix()
+        matrix(read(content))
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):
@@ -124,8 +138,3 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(delimited.MAX_BYTES + 1)
     with pytest.raises(InputError, match=r"at most .* bytes"):
         read_table(tmp_path / "huge.csv")
-
-
-def test_a_ucr_file_reads_as_numpy_reads_it(real_data):
-    path = real_data / "ucr/CBF/CBF_TRAIN.tsv"
-    np.testing.assert_array_equal(read_table(path).matrix(), np.loadtxt(path))

@@ -1,6 +1,9 @@
-"""From the bytes of a CSV file to rows of cells: the encoding, the separator and the quotes."""
+"""From the bytes of a CSV file to rows of cells.
 
-import codecs
+The csv module does the splitting, because pandas.read_csv pads ragged rows to the longest and
+forgets the lines that messages name.
+"""
+
 import csv
 import io
 import itertools
@@ -22,13 +25,6 @@ MAX_CELLS = 30_000_000
 _SEPARATORS = "\t;|, "
 _SAMPLE_LINES = 40
 _SAMPLE_CHARACTERS = 2_000
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _END = "\x01"
 _UNUSUAL = re.compile(r"[^!#-&(-~]")
@@ -39,9 +35,9 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_rows(path: Path) -> tuple[list[Row], str]:
+def read_rows(path: Path, encoding: str) -> tuple[list[Row], str]:
     """Return the rows that are not empty, without their trailing empty cells, and the separator."""
-    text = _read_text(path)
+    text = read_text(path, encoding)
     if declared := re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE):
         separator, text = declared[1], text[declared.end() - 1 :]
     else:
@@ -60,34 +56,25 @@ def check_limit(path: Path, count: int, limit: int, unit: str) -> None:
         )
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str) -> str:
+    """Return a file's text, with one kind of line end and no byte-order mark."""
+    remedy = "save it as CSV in UTF-8, or pass its --encoding, such as cp1252, cp1251 or utf-16"
     try:
         check_limit(path, path.stat().st_size, MAX_BYTES, "bytes")
-        content = path.read_bytes()
+        if (content := path.read_bytes()).startswith(_WORKBOOKS):
+            raise InputError(f"{path}: expected text, got a workbook or an archive; save it as CSV")
+        text = content.decode(encoding).rstrip("\x1a\0")  # DOS ends a file with Ctrl-Z.
     except OSError as error:
         raise InputError(f"cannot read the table {path}: {error.strerror}") from error
-    if content.startswith(_WORKBOOKS):
-        raise InputError(f"{path}: expected text, got a workbook or an archive; save it as CSV")
-    text = _decode(content).rstrip("\x1a\0")  # DOS ends a file with Ctrl-Z.
+    except LookupError as error:
+        raise InputError(f"expected an --encoding such as cp1252, got {encoding!r}") from error
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(f"{path}, line {line}: the text is not {encoding}; {remedy}") from error
     if re.search(r"[\x00-\x08]", text):
-        raise InputError(f"{path}: expected text, got binary data; save it as CSV in UTF-8")
+        raise InputError(f"{path}: expected {encoding} text, got binary data; {remedy}")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return unicodedata.normalize("NFC", re.sub("[\ufeff\u200b\u2060]", "", text))
-
-
-def _decode(content: bytes) -> str:
-    encodings = [name for mark, name in _MARKS if content.startswith(mark)]
-    # In UTF-16 without a mark, every second byte of a digit or a Latin letter is zero.
-    head = content[:1000]
-    for start, name in enumerate(("utf-16-be", "utf-16-le")):
-        if head[start::2].count(0) > len(head) / 4:
-            encodings.append(name)
-    for name in (*encodings, "utf-8"):
-        try:
-            return content.decode(name)
-        except UnicodeDecodeError:
-            continue
-    return content.decode("cp1252", errors="replace")
 
 
 def _find_separator(text: str) -> str:

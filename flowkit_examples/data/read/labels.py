@@ -1,5 +1,6 @@
-"""A table of labels by file name."""
+"""Labels by file name: from a table, or from the folders that the files are in."""
 
+import logging
 import re
 import unicodedata
 from collections import defaultdict
@@ -9,51 +10,46 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 
 from flowkit_examples.data.flags import TableFlags
+from flowkit_examples.data.listing import PathLike
 from flowkit_examples.data.read.numerals import is_missing, is_number, is_text
-from flowkit_examples.data.read.tables import NO_FLAGS, Table, read_table
+from flowkit_examples.data.read.tables import NO_FLAGS, NONE, Table, listed, read_table
 from flowkit_examples.errors import InputError
 
-__all__ = ["classes_of", "read_classes", "read_labels"]
+FOLDERS = "folders"
 
 T = TypeVar("T")
 _Matches = dict[str, list[int]]
 
-_NAME_COLUMN = re.compile(r"file|path|name|clip|video|image|recording", re.IGNORECASE)
+_NAME_COLUMN = re.compile(r"file|path|name|clip|video|image|recording|^id$", re.IGNORECASE)
 _EXTENSION = re.compile(r"(?<=[^/])\.(?=\d?[a-z])\w{2,4}$", re.IGNORECASE)
+_PART = re.compile(r"(.+)\[([^\[]+)\]")
+
+logger = logging.getLogger(__name__)
 
 
 def read_labels(
-    path: str | Path, names: Sequence[str], flags: TableFlags = NO_FLAGS
+    path: PathLike, names: Sequence[str], flags: TableFlags = NO_FLAGS
 ) -> dict[str, np.ndarray]:
-    """Read a table with a column of file names and a column for each factor.
+    """Return each factor's value for each of ``names``, which are relative and may repeat.
 
-    A row may give a file's relative path, a longer path, or, where only one file fits, its bare
-    name or stem. Rows for other files are ignored.
-
-    Args:
-        path: A CSV or TSV file.
-        names: Relative file names, one for each item. They may repeat.
-
-    Returns:
-        An array for each factor, aligned with ``names``. Text and whole numbers become int64
-        classes, counted from 0 in sorted order. Other numbers become float64.
-
-    Raises:
-        InputError: If a file has no row, rows that disagree, or an empty cell.
+    Text and whole numbers become int64 classes, counted from 0 in sorted order. Other numbers
+    become float64.
 
     Example:
-        >>> import tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = Path(folder, "labels.csv")
-        ...     _ = path.write_text("file,colour,size\\na,red,0.5\\nb,blue,2\\n")
-        ...     read_labels(path, ["b.mp4", "a.mp4", "a.mp4"])
-        {'colour': array([0, 1, 1]), 'size': array([2. , 0.5, 0.5])}
+        >>> read_labels("folders", ["walk/a.mp4", "run/a.mp4", "walk/b.mp4"])
+        {'folder': array([1, 0, 1])}
     """
-    if str(path) == "folders":
-        return {"folder": np.unique(read_classes(path, names), return_inverse=True)[1]}
-    table, factors, matches = _open(path, names)
+    if str(path) == FOLDERS:
+        return {"folder": _numbered(_folders(names))}
+    table, factors, matches = _open(Path(path), names, flags)
+    if (chosen := flags.label_column) not in (None, NONE):
+        if table.has(chosen) or chosen.isdecimal():
+            factors = _only(table, factors, chosen)
+        else:  # It may be a column of the data.
+            logger.warning("%s has no --label-column %r, so all its columns count", path, chosen)
     return {
         factor: np.array(_by_name(table, column, matches, names, _values))
         for factor, column in factors.items()
@@ -61,42 +57,58 @@ def read_labels(
 
 
 def read_classes(
-    path: str | Path,
-    names: Sequence[str],
-    factor: str | None = None,
-    remedy: str = "",
-    flags: TableFlags = NO_FLAGS,
+    path: PathLike, names: Sequence[str], *, remedy: str = "", flags: TableFlags = NO_FLAGS
 ) -> list[str]:
-    """Like :func:`read_labels`, but give the class names of one factor, by default the only one."""
-    if str(path) == "folders":
-        return [name.split("/")[0] for name in names]
-    factor = factor or (None if remedy else flags.label_column)
-    table, factors, matches = _open(path, names)
-    fitting = [column for name, column in factors.items() if factor in (None, name)]
-    if len(fitting) != 1:
-        names_of_columns = ", ".join(factors)
-        advice = f"choose among {names_of_columns} with --label-column"
-        advice = f"it has {names_of_columns}, so {remedy}" if remedy else advice
+    """Like `read_labels`, but give the class names of one factor.
+
+    ``--label-column`` chooses it, unless a ``remedy`` says what else to do about several.
+    """
+    if str(path) == FOLDERS:
+        return _folders(names)
+    table, factors, matches = _open(Path(path), names, flags)
+    if flags.label_column not in (None, NONE) and not remedy:
+        factors = _only(table, factors, flags.label_column)
+    if len(factors) > 1:
+        advice = f"choose among {listed([*factors])} with --label-column"
+        advice = f"it has {listed([*factors])}, so {remedy}" if remedy else advice
         raise InputError(f"{path}: expected one column of classes; {advice}")
-    return _by_name(table, fitting[0], matches, names, classes_of)
+    return _by_name(table, next(iter(factors.values())), matches, names, classes_of)
 
 
-def _open(path: str | Path, names: Sequence[str]) -> tuple[Table, dict[str, int], _Matches]:
+def _folders(names: Sequence[str]) -> list[str]:
+    for name in names:
+        if "/" not in (part[1] if (part := _PART.fullmatch(name)) else name):
+            raise InputError(
+                f"expected every file in a folder that names its class, got {name!r} outside; "
+                f"move it, or give a table in place of {FOLDERS}"
+            )
+    return [unicodedata.normalize("NFC", name.partition("/")[0]) for name in names]
+
+
+def _only(table: Table, factors: dict[str, int], chosen: str) -> dict[str, int]:
+    column = factors[chosen] if chosen in factors else table.find(chosen, "--label-column")
+    if column not in factors.values():
+        raise InputError(f"{table.path}: expected --label-column among {listed([*factors])}")
+    return {name: column for name in factors if factors[name] == column}
+
+
+def _open(
+    path: Path, names: Sequence[str], flags: TableFlags
+) -> tuple[Table, dict[str, int], _Matches]:
     """Return the table, each factor's column and each file's rows."""
-    table = read_table(path)
+    table = read_table(path, flags.encoding)
     if table.width == 1:
         raise InputError(f"{path}: expected labels beside the file names; add a column")
     files = _Files(names)
-    key = _name_column(table, files)
+    key = _name_column(table, files, flags.id)
     table = _with_header(table, key, files)
     matches = _match_rows(table, key, files)
+    used = [table.rows[row] for row in set().union(*matches.values())]
     factors: dict[str, int] = {}
-    for column, factor in enumerate(table.header or ()):
-        cells = (table.rows[row][column] for rows in matches.values() for row in rows)
-        if column != key and any(cells):
-            factor = " ".join(factor.split()) or f"column {column + 1}"
-            if factors.setdefault(factor, column) != column:
-                raise InputError(f"{path}: two columns are named {factor!r}; rename one")
+    for column in sorted({i for row in used for i, cell in enumerate(row) if cell} - {key}):
+        factor = " ".join(table.header[column].split()) or f"column {column + 1}"
+        if factors.setdefault(factor, column) != column:
+            raise InputError(f"{path}: two columns are named {factor!r}; rename one")
     if not factors:
         raise InputError(f"{path}: expected labels, got only empty cells; fill them in")
     return table, factors, matches
@@ -115,29 +127,34 @@ def _by_name(
     for name, (first, *others) in matches.items():
         for row in others:
             if values[row] != values[first]:
-                cell, line = table.rows[first][column], table.lines[first]
+                cell, line = table.column(column)[first], table.lines[first]
                 expected = f"expected {cell!r} for {name}, as on line {line}"
                 raise table.error(row, column, expected, "keep one row for each file")
     return [values[matches[name][0]] for name in names]
 
 
-def classes_of(table: Table, column: int, rows: Sequence[int]) -> list[str]:
+def classes_of(table: Table, column: int, rows: Sequence[int] | None = None) -> list[str]:
     """Return some rows' class names. Whole numbers are spelled alike: 01 and 1.0 are both 1."""
-    cells = [" ".join(table.rows[row][column].split()) for row in rows]
-    numeric = not any(map(is_text, cells))
+    cells = pd.Series(table.column(column), dtype=object)
+    cells = cells if rows is None else cells.iloc[list(rows)]
+    firsts = {row: " ".join(cell.split()) for row, cell in cells.drop_duplicates().items()}
+    numeric = not any(map(is_text, firsts.values()))
     spellings: dict[str, int] = {}
-    for index, (row, cell) in enumerate(zip(rows, cells, strict=True)):
+    for row, cell in firsts.items():
         # Among words, NA may be a class of its own.
         if is_missing(cell) and (numeric or not cell or "/" in cell):
             raise table.error(row, column, "expected a label", "fill it in, or delete the column")
-        first = spellings.setdefault(cell if numeric else _loosely(cell), index)
-        if cells[first] != cell:
-            expected = f"expected {cells[first]!r} as on line {table.lines[rows[first]]}"
-            raise table.error(row, column, expected, "spell them alike, or rename one class")
-    if not numeric or all(map(str.isdecimal, cells)):
-        # Long identifiers would collide as floats.
-        return [cell.lstrip("0") or "0" for cell in cells] if numeric else cells
-    return [repr(value + 0.0).removesuffix(".0") for value in _floats(table, column, rows).tolist()]
+        first = spellings.setdefault(cell if numeric else _loosely(cell), row)
+        if firsts[first] != cell:
+            expected = f"expected {firsts[first]!r} as on line {table.lines[first]}"
+            raise table.error(row, column, expected, "spell them alike, or rename one")
+    names = list(firsts.values())
+    if all(map(str.isdecimal, names)):  # Long identifiers would collide as floats.
+        names = [name.lstrip("0") or "0" for name in names]
+    elif numeric:
+        values = _floats(table, column, list(firsts)).tolist()
+        names = [repr(value + 0.0).removesuffix(".0") for value in values]
+    return [names[code] for code in cells.factorize()[0].tolist()]
 
 
 def _loosely(word: str) -> str:
@@ -147,46 +164,47 @@ def _loosely(word: str) -> str:
     return unicodedata.normalize("NFKC", word).casefold().rstrip(".,;")
 
 
-def _floats(table: Table, column: int, rows: Sequence[int]) -> np.ndarray:
-    # Other rows may be incomplete, but their numbers still show the decimal mark.
-    wanted = set(rows)
-    shown = [i for i, row in enumerate(table.rows) if i in wanted or is_number(row[column])]
-    part = replace(
-        table, rows=[table.rows[i] for i in shown], lines=[table.lines[i] for i in shown]
-    )
-    return part.matrix([column])[np.searchsorted(shown, rows), 0]
+def _floats(table: Table, column: int, rows: list[int]) -> np.ndarray:
+    values = table.vector(column)[rows]
+    for index in np.flatnonzero(np.isnan(values)):
+        raise table.not_a_number(rows[index], column)
+    return values
 
 
 def _values(table: Table, column: int, rows: list[int]) -> np.ndarray:
-    cells = [table.rows[row][column] for row in rows]
-    numbers = [row for row, cell in zip(rows, cells, strict=True) if is_number(cell)]
+    cells = table.column(column)
+    numbers = [row for row in rows if is_number(cells[row])]
     # Fractions with a few words among them are measurements with a mistake, not classes.
     if 2 * len(numbers) > len(rows) and (_floats(table, column, numbers) % 1).any():
         return _floats(table, column, rows)
-    classes = classes_of(table, column, rows)
+    return _numbered(classes_of(table, column, rows))
+
+
+def _numbered(classes: list[str]) -> np.ndarray:
     order = sorted(set(classes))
-    if len(numbers) == len(rows):
+    if all(re.fullmatch(r"-?\d+(\.\d+)?(e\+\d+)?", name) for name in order):
         order.sort(key=float)
-    index = {name: number for number, name in enumerate(order)}
-    return np.array([index[name] for name in classes], dtype=np.int64)
+    return pd.Index(order).get_indexer(pd.Index(classes)).astype(np.int64)
 
 
 class _Files:
-    """Finds the files that a cell may mean."""
+    """Finds the files that a cell may mean. A part, ``a.csv[anna]``, also goes by either half."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(dict.fromkeys(names))
-        self._exact = {_as_path(name): name for name in self.names}
+        parts = {name: part for name in self.names if (part := _PART.fullmatch(name))}
+        self.owners = {name: part[1] for name, part in parts.items()}
+        self._exact = {_as_path(name): name for name in (*self.owners.values(), *self.names)}
         self._whole: dict[str, list[str]] = defaultdict(list)
         self._tails: dict[str, list[str]] = defaultdict(list)
         for path, name in self._exact.items():
+            tails = [_as_path(parts[name][2]).casefold()] if name in parts else []
             for form in dict.fromkeys((path.casefold(), _EXTENSION.sub("", path.casefold()))):
                 self._whole[form].append(name)
-                for tail in _tails(form):
-                    self._tails[tail].append(name)
-                # A spreadsheet turns the stem 007 into 7.
-                if (stem := _tails(form)[-1]).isdecimal() and stem != str(int(stem)):
-                    self._tails[str(int(stem))].append(name)
+                tails += _tails(form)
+            # A spreadsheet turns the stem 007 into 7.
+            for tail in {*tails, *(tail.lstrip("0") or "0" for tail in tails if tail.isdecimal())}:
+                self._tails[tail].append(name)
 
     def find(self, cell: str) -> tuple[int, list[str]]:
         """Return how loose the best match is, from 0, and the files that fit it."""
@@ -211,19 +229,25 @@ def _tails(path: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def _name_column(table: Table, files: _Files) -> int:
+def _name_column(table: Table, files: _Files, chosen: str | None) -> int:
     """Choose the column that names the most files, and among equals one with a fitting header."""
+    titled = table if table.header else replace(table, header=table.rows[0])
+    if chosen and titled.has(chosen):  # Otherwise --id is about the data.
+        return titled.find(chosen, "--id")
 
-    def merit(column: int) -> tuple[int, bool]:
-        named = {name for cell in set(table.column(column)) for name in files.find(cell)[1]}
-        return len(named), bool(_NAME_COLUMN.search((table.header or table.rows[0])[column]))
+    def merit(column: int) -> tuple[int, bool, int]:
+        found = [files.find(cell) for cell in set(table.column(column))]
+        named = {name for _, fitting in found for name in fitting}
+        covered = sum(name in named or files.owners.get(name) in named for name in files.names)
+        title = "".join(titled.header[column : column + 1])
+        return covered, bool(_NAME_COLUMN.search(title)), -min(level for level, _ in found)
 
     return max(range(table.width), key=merit)
 
 
 def _with_header(table: Table, key: int, files: _Files) -> Table:
     """Settle by the file names whether the first row is a header."""
-    first = table.header or table.rows[0]
+    first = table.header or table.rows[0] + [""] * (table.width - len(table.rows[0]))
     names_a_file = files.find(first[key])[1] or _EXTENSION.search(first[key])
     if names_a_file and not _NAME_COLUMN.fullmatch(first[key]):
         if table.header:
@@ -245,11 +269,14 @@ def _match_rows(table: Table, key: int, files: _Files) -> _Matches:
     for row, (_, fitting) in enumerate(found):
         for name in fitting:
             candidates[name].append(row)
+    for name, owner in files.owners.items():
+        if name not in candidates and owner in candidates:
+            candidates[name] = candidates[owner]
     if absent := [name for name in files.names if name not in candidates]:
         more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
         raise InputError(
             f"{table.path}: expected a row for each file, got none for {absent[0]!r}{more}; add "
-            f"the missing rows (line {table.lines[0]} names {table.rows[0][key][:60]!r})"
+            f"the missing rows (line {table.lines[0]} names {table.column(key)[0][:60]!r})"
         )
     matches = {}
     for name in files.names:

@@ -1,7 +1,9 @@
 """Numbers as people and spreadsheets write them."""
 
 import re
-from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
 
 _MISSING = frozenset({"", "-", "?", "na", "n/a", "#n/a", "nan", "-nan", "null", "<na>"})
 _SIGNS = str.maketrans("−–’\u2009\u202f\xa0－＋．０１２３４５６７８９", "--'   -+.0123456789")
@@ -43,9 +45,26 @@ def is_text(cell: str) -> bool:
     return not is_missing(cell) and not is_number(cell)
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """Return the mark of the first cell that can be read in only one way, if there is one."""
-    for cell in cells:
-        if ("." in cell or "," in cell) and len(values := readings(cell)) == 1:
-            return next(iter(values))
-    return None
+def parse(cells: np.ndarray, columns: np.ndarray, separator: str) -> np.ndarray:
+    """Return each cell's number, or NaN if it has none or nothing settles its decimal mark.
+
+    A cell such as 1,234 follows the first cell that can be read in only one way: in its column, or
+    else in the table. With none, a point is a decimal one, unless semicolons part the cells.
+    """
+    values = np.fromiter(map(_plain, cells), float, len(cells))
+    if separator == ";" or any(map(is_number, pd.unique(cells[np.isnan(values)]))):
+        codes, distinct = pd.factorize(cells)
+        both = [[ways.get(mark, np.nan) for mark in ".,"] for ways in map(readings, distinct)]
+        point, comma = np.array(both)[codes].T
+        shown = pd.Series(np.isnan(point), dtype=float).where(np.isnan(point) != np.isnan(comma))
+        commas = shown.fillna(shown.groupby(columns).transform("first")).fillna(shown.bfill()[0])
+        plain = (point == comma) | ((abs(point) < abs(comma)) & (separator != ";"))
+        values = np.select([commas == 1, (commas == 0) | plain], [comma, point], np.nan)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _plain(cell: str) -> float:
+    try:
+        return np.nan if "_" in cell else float(cell)
+    except ValueError:
+        return np.nan

@@ -1,188 +1,219 @@
-"""The one reader of CSV and TSV tables."""
+"""The one reader of CSV and TSV tables: where the header is, and what each cell holds."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, compress, count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from flowkit_examples.data.flags import TableFlags
-from flowkit_examples.data.read.delimited import MAX_CELLS, Row, check_limit, read_rows
-from flowkit_examples.data.read.numerals import (
-    decimal_mark,
-    is_missing,
-    is_number,
-    is_text,
-    readings,
-)
+from flowkit_examples.data.read.delimited import Row, read_rows
+from flowkit_examples.data.read.numerals import is_missing, is_number, is_text, parse, readings
 from flowkit_examples.errors import InputError
 
-__all__ = ["SUFFIXES", "Table", "read_table"]
-
-SUFFIXES = (".csv", ".tsv")
 NO_FLAGS = TableFlags()
+NONE = "none"
+"""In place of a column, tells a flag to use none."""
+
+# These match a header as `words_of` spells it.
+NAME = re.compile(r"name|id|file|(series|trial|case) ?id")
+OWNER = re.compile(
+    r"(subj(ect)?|patient|participant|person|user|animal|trial|series|sequence|case|file|recording"
+    r"|session|episode|clip|station|country|city)( ?(id|name|no|nr|num|number|code))?|.+ id|[psu]id"
+)
+LABEL = re.compile(r"(labels?|class|target|category|group)( (id|name|label|val))?")
 
 _SAMPLE_ROWS = 60
 _SAMPLE_COLUMNS = 50
-_PLAIN = re.compile(r"[0-9eE.+\-]*")
 # A number with a unit, a currency or brackets, or an infinity: not a word, and not usable either.
 _QUANTITY = re.compile(r"[-+−($€£¥ ]*(\d[\d.,' ]*[^\d]{0,6}|inf|infinity)", re.IGNORECASE)
-_DATE = re.compile(r"(\d{1,4}([-./])\d\d?\2\d{1,4}|\d\d?:\d\d)([ T:.,].*)?")
-_CLOCK = re.compile(r"(date|time|datetime|timestamp)( ?[(\[].*)?", re.IGNORECASE)
+
+
+class Cells(NamedTuple):
+    """Cells in the file's order. Nothing is padded, so a ragged table costs what it holds."""
+
+    row: np.ndarray
+    column: np.ndarray
+    value: np.ndarray
+
+    def where(self, mask: np.ndarray) -> "Cells":
+        return Cells(*(part[mask] for part in self))
 
 
 @dataclass(frozen=True)
 class Table:
-    """A rectangle of text cells.
-
-    Attributes:
-        path: The file, for messages.
-        header: The columns' names, or None. A table without numbers gives no sign of a header, so
-            its first row stays in ``rows``.
-        rows: The cells, stripped of spaces. Short rows are filled with empty cells.
-        lines: The line of the file on which each row starts.
-        separator: The character between cells.
-    """
+    """Rows of text, which may differ in length."""
 
     path: Path
-    header: list[str] | None
+    header: list[str]
+    """Empty if there is none. A table without numbers shows none, and keeps its first row."""
     rows: list[list[str]]
     lines: list[int]
-    separator: str
+    separator: str = ","
+    notes: list[str] = field(default_factory=list)
+    """What was settled without proof, to be told to the user."""
 
-    @property
+    @cached_property
     def width(self) -> int:
-        return len(self.rows[0])
+        return len(self.header) or max(map(len, self.rows))
+
+    @cached_property
+    def words(self) -> list[str]:
+        return [words_of(name) for name in self.header] or [""] * self.width
+
+    @cached_property
+    def cells(self) -> Cells:
+        """Every cell that is not a missing value. One without a usable number is NaN."""
+        lengths = np.fromiter(map(len, self.rows), np.int32)
+        texts = np.fromiter(chain.from_iterable(self.rows), object)
+        rows = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        columns = (np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]).astype(np.int32)
+        values = parse(texts, columns, self.separator)
+        filled = ~np.isnan(values)
+        codes, others = pd.factorize(texts[~filled])
+        filled[~filled] = np.array([not is_missing(cell) for cell in others], bool)[codes]
+        return Cells(rows, columns, values).where(filled)
+
+    @cached_property
+    def numeric(self) -> list[int]:
+        """The columns with any number in them, as opposed to those of names and notes."""
+        found = np.zeros(self.width, bool)
+        found[self.cells.column[~np.isnan(self.cells.value)]] = True
+        rest = self.cells.where(~found[self.cells.column])
+        for row, column in zip(rest.row.tolist(), rest.column.tolist(), strict=True):
+            found[column] = found[column] or _is_quantity(self.rows[row][column])
+        return np.flatnonzero(found).tolist()
 
     def column(self, index: int) -> list[str]:
-        return [row[index] for row in self.rows]
+        return [row[index] if index < len(row) else "" for row in self.rows]
 
-    def numeric_columns(self) -> list[int]:
-        """Return the columns that hold numbers, as opposed to names, notes, dates and times."""
-        return [
-            index
-            for index in range(self.width)
-            if not self.is_clock(index) and any(_is_quantity(row[index]) for row in self.rows)
-        ]
+    def vector(self, index: int) -> np.ndarray:
+        """Return a column's numbers, with NaN for anything else."""
+        cells, values = (
+            self.cells.where(self.cells.column == index),
+            np.full(len(self.rows), np.nan),
+        )
+        values[cells.row] = cells.value
+        return values
 
-    def is_clock(self, index: int) -> bool:
-        """Tell whether a column holds dates, times or the steps' numbers."""
-        name = self.header[index] if self.header else ""
-        if _CLOCK.fullmatch(name) or _DATE.fullmatch(self.rows[0][index]):
-            return True
-        # A column named t may be a temperature, so it must also count.
-        return name.lower() in ("t", "step", "frame") and self.counts(index)
+    def numbers(self, columns: Sequence[int]) -> Cells:
+        """Return the numbers of some columns, which are then counted by their place among these."""
+        places = np.full(self.width, -1, np.int32)
+        places[list(columns)] = range(len(columns))
+        cells = self.cells.where(places[self.cells.column] >= 0)
+        for index in np.flatnonzero(np.isnan(cells.value)):
+            raise self.not_a_number(cells.row[index], cells.column[index])
+        return cells._replace(column=places[cells.column])
 
-    def counts(self, index: int) -> bool:
-        """Tell whether a column starts with numbers that rise in even steps."""
-        cells = [row[index] for row in self.rows[:4]]
-        return len(cells) == 4 and all(map(is_number, cells)) and _rises_evenly(_rough(cells))
+    def has(self, name: str | None) -> bool:
+        return name is not None and _folded(name) in self._places
 
-    def matrix(self, columns: Sequence[int] | None = None, *, gaps: bool = False) -> np.ndarray:
-        """Return columns, by default the numeric ones, as float64 of shape ``(rows, columns)``.
+    def find(self, name: str, flag: str) -> int:
+        """Return the column with this name, or else with this number from 1."""
+        if self.has(name):
+            return self._places[_folded(name)][0]
+        if name.isdecimal() and 1 <= int(name) <= self.width:
+            return int(name) - 1
+        raise InputError(
+            f"{self.path}: expected {flag} to be a name in the header ({listed(self.header)}) or a "
+            f"number from 1 to {self.width}, got {name!r}"
+        )
 
-        Args:
-            columns: Their indices, from 0.
-            gaps: Give NaN for a missing value, in place of an error.
-        """
-        columns = self.numeric_columns() if columns is None else columns
-        if not columns:
-            raise self.error(-1, self.width - 1, "expected numbers", "add rows of values")
-        return np.stack([self._numbers(index, gaps) for index in columns], axis=1)
+    def named(self, names: Sequence[str]) -> list[int]:
+        """Return the columns that other data had. Those that share a name keep their order."""
+        places = {name: iter(columns) for name, columns in self._places.items()}
+        found = [next(places.get(_folded(name), iter(())), -1) for name in names]
+        if -1 in found:
+            raise InputError(
+                f"{self.path}: expected a column {names[found.index(-1)]!r}, got only "
+                f"{listed(self.header)}; rename one, or give those for {listed(names)} in --columns"
+            )
+        return found
+
+    def title(self, column: int) -> str:
+        """Return what a flag would call a column."""
+        return self.header[column] if self.header and self.header[column] else str(column + 1)
 
     def error(self, row: int, column: int, expected: str, remedy: str) -> InputError:
         """Return an error that names a cell's line, column and value."""
-        cell = self.rows[row][column]
+        cell = self.column(column)[row]
         name = repr(self.header[column]) if self.header and self.header[column] else column + 1
         got = repr(cell[:60]) if cell else "an empty cell"
         where = f"{self.path}, line {self.lines[row]}, column {name}"
         return InputError(f"{where}: {expected}, got {got}; {remedy}")
 
-    @cached_property
-    def _decimal_mark(self) -> str | None:
-        return decimal_mark(cell for row in self.rows for cell in row)
-
-    def _numbers(self, column: int, gaps: bool) -> np.ndarray:
-        cells = self.column(column)
-        if _PLAIN.fullmatch("".join(cells)) and self._mark_of(cells) == ".":
-            try:
-                values = np.array(cells, dtype=np.float64)
-            except ValueError:
-                pass  # The slow path names the cell.
-            else:
-                if np.isfinite(values).all():
-                    return values
-        mark = decimal_mark(cells) or self._decimal_mark
-        return np.array([self._number(row, column, mark, gaps) for row in range(len(cells))])
-
-    def _mark_of(self, cells: list[str]) -> str | None:
-        """Return the mark for cells without commas. Semicolons go with either convention."""
-        shown = decimal_mark(cells) or self._decimal_mark
-        return shown or (None if self.separator == ";" else ".")
-
-    def _number(self, row: int, column: int, mark: str | None, gaps: bool) -> float:
-        cell = self.rows[row][column]
-        if gaps and is_missing(cell):
-            return np.nan
-        values = readings(cell)
-        if not values or not np.isfinite(list(values.values())).all():
+    def not_a_number(self, row: int, column: int) -> InputError:
+        values = sorted(set(readings(cell := self.column(column)[row]).values()), key=abs)
+        if len(values) < 2:
             remedy = "write a plain number there, or delete the row or the column"
-            raise self.error(row, column, "expected a finite number", remedy)
-        if len(set(values.values())) == 1:
-            return next(iter(values.values()))
-        mark = mark or (None if "," in cell else self._mark_of([]))
-        if mark is None:
-            low, high = sorted(values.values(), key=abs)
-            expected = f"cannot tell {low:g} from {high:g}"
-            remedy = f"write it as {cell}0 for the first, or drop the thousands separators"
-            raise self.error(row, column, expected, remedy)
-        return values[mark]
+            return self.error(row, column, "expected a finite number", remedy)
+        remedy = f"write it as {cell}0 for the first, or drop the thousands separators"
+        return self.error(row, column, f"cannot tell {values[0]:g} from {values[1]:g}", remedy)
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for column, name in enumerate(self.header):
+            places.setdefault(_folded(name), []).append(column)
+        return places
 
 
-def read_table(path: str | Path) -> Table:
-    """Read delimited text, whatever its separator, decimal mark and encoding.
+def read_table(path: Path, encoding: str = NO_FLAGS.encoding) -> Table:
+    """Read delimited text, whatever its separator and decimal mark.
 
-    Titles, notes, empty rows and columns, repeated headers and an unnamed column of row numbers
-    are left out.
-
-    Raises:
-        InputError: If the file is not a table, is past a limit or can be read in two ways.
-
-    Example:
-        >>> import tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = Path(folder, "track.csv")
-        ...     _ = path.write_text("A track\\n\\nx;y\\n0,5;1\\n1,5;2\\n")
-        ...     table = read_table(path)
-        >>> table.header, table.matrix().tolist()
-        (['x', 'y'], [[0.5, 1.0], [1.5, 2.0]])
+    Titles, notes, empty rows, repeated headers, and unnamed columns that are empty or number the
+    rows are left out.
     """
-    path = Path(path)
-    rows, separator = read_rows(path)
+    rows, separator = read_rows(path, encoding)
     if separator == ",":
         rows = _join_decimal_commas(path, rows)
-    header, rows = _find_header(_without_notes(rows))
+    notes: list[str] = []
+    header, rows = _find_header(_without_notes(rows), notes)
     if not rows:
         raise InputError(f"{path}: expected rows of data, got none; check that this is the file")
-    width = max(len(row.cells) for row in rows)
     if header:
         # R names every column but the first. With commas, an extra cell may be half of a number.
         if separator != "," and {len(row.cells) for row in rows} == {len(header) + 1}:
             header = ["", *header]
         _check_widths(path, header, rows)
-        width = len(header)
-    check_limit(path, width * len(rows), MAX_CELLS, "cells")
-    for row in rows:
-        row.cells.extend([""] * (width - len(row.cells)))
-    kept = [index for index in range(width) if any(row.cells[index] for row in rows)]
-    if header and len(kept) > 1 and _is_row_numbers(header[kept[0]], rows, kept[0]):
-        kept = kept[1:]
-    cells = [row.cells if len(kept) == width else [row.cells[i] for i in kept] for row in rows]
-    names = [header[index] for index in kept] if header else None
-    return Table(path, names, cells, [row.line for row in rows], separator)
+    cells = [row.cells for row in rows]
+    used = set(chain.from_iterable(compress(count(), row) for row in (header, *cells)))
+    first = min(used)
+    numbered = all(row[first:] and row[first].isdigit() for row in cells)
+    if header and header[first] in ("", "Unnamed: 0") and numbered and len(used) > 1:
+        used.remove(first)
+    if not all(kept := [column in used for column in range(max(used) + 1)]):
+        header, *cells = (list(compress(row, kept)) for row in (header, *cells))
+    return Table(path, header, cells, [row.line for row in rows], separator, notes)
+
+
+def words_of(name: str) -> str:
+    """Spell a column's name plainly.
+
+    >>> words_of("patientID"), words_of("Time_s"), words_of("Elapsed (ms)")
+    ('patient id', 'time s', 'elapsed ms')
+    """
+    return " ".join(re.findall(r"[^\W_]+|#", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = [*names[:6], "...", names[-1]] if len(names) > 8 else names
+    return ", ".join(" ".join(name[:40].split()) for name in shown) or "none"
+
+
+def rises_evenly(values: np.ndarray) -> bool:
+    steps = np.diff(values)
+    return len(steps) > 1 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.casefold().split())
 
 
 def _is_quantity(cell: str) -> bool:
@@ -237,24 +268,25 @@ def _without_notes(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def _find_header(rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
+def _find_header(rows: list[Row], notes: list[str]) -> tuple[list[str], list[Row]]:
     """Split the rows into the header, if one shows, and the data. Titles are dropped."""
     width = _usual_width(rows)
     if width == 1 and all(map(_is_remark, rows[:_SAMPLE_ROWS])):
-        return None, rows
+        return [], rows
     start = 0
     while start + 1 < len(rows) and _is_title(rows[start : start + 3], width):
         start += 1
     rows = rows[start:]
     numeric = _mostly_numbers(rows[1:_SAMPLE_ROWS] or rows)
     if not rows or not numeric:
-        return None, rows
-    if not (_is_words(rows[0], numeric) or _is_axis(rows, numeric)):
-        return None, rows
+        return [], rows
+    if not (_is_words(rows[0], numeric) or _is_axis(rows, numeric, notes)):
+        return [], rows
     header, *body = rows
     body = [row for row in body if row.cells != header.cells]
     if body and _is_units(body[0], numeric):
-        del body[0]
+        # Of two rows, the one that names more columns is the header: not units, nor groups.
+        header = max(header, body.pop(0), key=lambda row: len(set(_filled(row))))
     return [header.cells[0].removeprefix("#").strip(), *header.cells[1:]], body
 
 
@@ -292,29 +324,42 @@ def _is_words(row: Row, numeric: list[int]) -> bool:
 
 def _is_units(row: Row, numeric: list[int]) -> bool:
     named = any(cell and i not in numeric for i, cell in enumerate(row.cells[:_SAMPLE_COLUMNS]))
-    return len(numeric) > 1 and not named and not any(map(is_number, row.cells))
+    worded = any(map(is_text, row.cells))
+    return len(numeric) > 1 and worded and not named and not any(map(is_number, row.cells))
 
 
-def _is_axis(rows: list[Row], numeric: list[int]) -> bool:
-    """Recognise a header of numbers, such as the times 0, 1, 2, by its even steps."""
+def _is_axis(rows: list[Row], numeric: list[int], notes: list[str]) -> bool:
+    """Recognise a header of numbers, such as years or the times 0, 1, 2."""
     if len(rows) < 2:
         return False
-    first, second = (_rough(row.cells[:_SAMPLE_COLUMNS]) for row in rows[:2])
-    if not _rises_evenly(first) or _rises_evenly(second):
+    cells = rows[0].cells[:_SAMPLE_COLUMNS]
+    first, second = _rough(cells), _rough(rows[1].cells[:_SAMPLE_COLUMNS])
+    if len(first) < 3 or abs(np.sign(np.diff(first)).sum()) < len(first) - 1:
         return False
-    corner = numeric[0] == 0 and not is_number(rows[0].cells[0])
-    counts = first[0] in (0, 1) and first[1] == first[0] + 1 and (second % 1).any()
-    return bool(corner or counts or len(first) >= 8)
+    even, whole = rises_evenly(np.sort(first)), not (first % 1).any()
+    corner = numeric[0] == 0 and not is_number(cells[0]) and (even or is_text(cells[0]))
+    titled = any(p.fullmatch(words_of(cell)) for cell in cells for p in (NAME, OWNER, LABEL))
+    years = [((row >= 1800) & (row <= 2100) & (row % 1 == 0)).all() for row in (first, second)]
+    if corner or titled or (years == [True, False] and not is_number(cells[0])):
+        return True
+    if not rises_evenly(first) or rises_evenly(second):
+        return False
+    counts, fractions = first[0] in (0, 1) and first[1] == first[0] + 1, (second % 1).any()
+    signs = counts and first[0] == 0, whole and fractions, len(first) >= 8
+    header = bool(sum(signs) > 1 or (counts and fractions) or years == [True, False])
+    if (header and not (signs[0] and fractions)) or (
+        not header and (signs[2] or is_text(cells[0]))
+    ):
+        notes.append(
+            f"line {rows[0].line} rises in even steps, and is read as "
+            f"{'the header' if header else 'data'}; a header such as t0, t1, t2 leaves no doubt"
+        )
+    return header
 
 
 def _rough(cells: list[str]) -> np.ndarray:
     """Return the numbers among some cells, taking a doubtful mark for a decimal one."""
     return np.array([min(readings(cell).values(), key=abs) for cell in cells if is_number(cell)])
-
-
-def _rises_evenly(values: np.ndarray) -> bool:
-    steps = np.diff(values)
-    return len(steps) > 1 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
 
 
 def _check_widths(path: Path, header: list[str], rows: list[Row]) -> None:
@@ -325,8 +370,3 @@ def _check_widths(path: Path, header: list[str], rows: list[Row]) -> None:
                 f"{len(cells)}, ending in {cells[-1][:60]!r}; name every column, and quote any "
                 "cell that holds the separator"
             )
-
-
-def _is_row_numbers(name: str, rows: list[Row], column: int) -> bool:
-    cells = {row.cells[column] for row in rows}
-    return name in ("", "Unnamed: 0") and len(cells) == len(rows) and all(map(str.isdigit, cells))

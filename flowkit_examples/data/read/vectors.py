@@ -2,31 +2,32 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from flowkit_examples.data import cache
+from flowkit_examples.data import cache, listing
 from flowkit_examples.data.cache import Header, Plan, Writer, blocks
+from flowkit_examples.data.damage import Damaged
 from flowkit_examples.data.flags import TableFlags
 from flowkit_examples.data.limits import MAX_FEATURES, check_frames
-from flowkit_examples.data.listing import (
-    ARRAYS,
-    TABLES,
-    PathLike,
-    existing,
-    list_files,
-    nothing_found,
-    stamp,
-    suffix,
+from flowkit_examples.data.listing import ARRAYS, TABLES, PathLike, existing, stamp, suffix
+from flowkit_examples.data.read.archives import ARCHIVES, read_archive, train_and_test
+from flowkit_examples.data.read.array import (
+    StoredArray,
+    arranged,
+    check_axes,
+    given_layout,
+    stored_arrays,
 )
-from flowkit_examples.data.read.array import StoredArray, stored_arrays
-from flowkit_examples.data.read.damage import Damaged
-from flowkit_examples.data.read.layout import arranged, check_axes, given_layout
-from flowkit_examples.data.read.tables import NO_FLAGS, read_table
+from flowkit_examples.data.read.forms import Form, SeriesSet, series_in
+from flowkit_examples.data.read.tables import NO_FLAGS, NONE, read_table
 from flowkit_examples.data.sequences import Clips, check_clip_length
 from flowkit_examples.errors import InputError
+
+_FORMS: dict[str | None, Form] = {"NT": "rows", "TN": "columns", "TD": "long", "NTD": "long"}
 
 
 def read_vectors(
@@ -43,44 +44,93 @@ def read_vectors(
 
     Args:
         path: An ``(N, T, D)`` or ``(T, D)`` array, an .npz whose ``offsets`` say where each
-            sequence starts, a CSV or TSV table with a row for each time step, or a folder of these.
+            sequence starts, a table, a .ts or .arff file, or a folder of these.
         frames: Cut each sequence into clips of this length, as `read_clips` does.
-        layout: The axes of arrays, such as ``"NDT"``. Several D axes are flattened into one.
+        layout: The axes of arrays, such as ``"NDT"``. Several D axes are flattened into one. A
+            table is ``"TD"`` with a row for each step, and ``"NT"`` with one for each sequence.
+        flags: What the user said of the tables.
         step_shape: The axes of one time step, if they are known from other data. An array that
             has just these after its first is one sequence.
-        columns: The names that other data had. Tables with just these are put in that order.
+        columns: The names that other data had. A table with a header must have these.
         skip_damaged: Leave out damaged files, with a warning that names each.
     """
     check_clip_length(frames)
-    layout, path = given_layout(layout, "NTD", "T"), existing(path)
-    root, names = list_files(path, ARRAYS + TABLES)
-    if path.is_dir():
-        # Tables beside arrays describe them, and so does a file that is named for labels.
-        names = [name for name in names if Path(name).stem.lower() != "labels"]
+    layout = given_layout(layout, "NTD", "T")
+    root, names = data_files(found := listing.listed(path))
+    # A command's flags hold more than these, and the rest must not part the cache's entries.
+    flags = TableFlags(**{name: getattr(flags, name) for name in vars(NO_FLAGS)})
+    reader = _Reader(root, names, layout, flags, step_shape, tuple(columns))
+    options = ["vectors", layout, flags, step_shape, tuple(columns)]
+    return Clips(cache.load(found.path, options, reader, skip_damaged), names, frames)
+
+
+def data_files(found: listing.Listing) -> tuple[Path, list[str]]:
+    """A folder, and the names under it of the arrays or else of the tables."""
+    if names := train_and_test(found.path):
+        return found.root, names
+    root, names = listing.list_files(found, ARRAYS + TABLES)
+    if found.path.is_dir():
+        # Tables beside arrays describe them, and so does a file that is named for that.
+        names = [n for n in names if Path(n).stem.lower() not in ("labels", "groups", "split")]
         arrays = [name for name in names if suffix(name) in ARRAYS]
-        names = (
-            arrays
-            if 3 * len(arrays) >= len(names) - len(arrays)
-            else [n for n in names if suffix(n) in TABLES]
-        )
+        tables = [name for name in names if suffix(name) in TABLES]
+        names, others = (arrays, tables) if 3 * len(arrays) >= len(tables) else (tables, arrays)
+        listing.left_out(root, others, "a folder is read as arrays or as tables, not both")
     if not names:
-        raise nothing_found(path, "arrays or tables", ARRAYS + TABLES)
-    reader = _Reader(root, names, layout, step_shape, columns)
-    return Clips(
-        cache.load(path, ["vectors", layout, step_shape, columns], reader, skip_damaged),
-        names,
-        frames,
-    )
+        raise listing.nothing_found(found, "arrays or tables", ARRAYS + TABLES)
+    return root, names
+
+
+def table_among(
+    path: Path,
+    flags: TableFlags,
+    form: Form | None,
+    wanted: Sequence[str],
+    *,
+    trained: bool,
+    vectors: bool,
+) -> tuple[SeriesSet, list[str]]:
+    """Read one of a set's tables, with the ``wanted`` columns of a run or of the other tables."""
+    notes: list[str] = []
+    if suffix(path) in ARCHIVES:
+        return read_archive(path, flags, form, notes, vectors=vectors, wanted=wanted), notes
+    table = read_table(path, flags.encoding)
+    if wanted and table.header and not (trained or any(map(table.has, wanted))):
+        table.notes.append("the columns are named unlike the other tables', and are taken in order")
+        wanted = ()
+    label = flags.label_column
+    if vectors and label not in (None, NONE) and not (table.has(label) or label.isdecimal()):
+        table.notes.append(f"it has no --label-column {label!r}")  # It may be one of --labels.
+        flags = replace(flags, label_column=None)
+    return series_in(table, flags, form, vectors=vectors, wanted=wanted), table.notes
+
+
+def commonest(columns: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    """The names that most tables have, in the order and spelling of the first with them."""
+    alike: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for names in filter(None, columns):
+        alike.setdefault(tuple(sorted(map(str.casefold, names))), []).append(names)
+    return max(alike.values(), key=len, default=[()])[0]
 
 
 def columns_beside(
-    path: PathLike, source: str, flags: TableFlags, columns: tuple[str, ...]
+    path: PathLike, source: str, flags: TableFlags, columns: Sequence[str]
 ) -> list[list[str]]:
-    """The clocks of one source of `read_vectors`, each as its name and then its cells."""
-    file = existing(path) / source if existing(path).is_dir() else existing(path)
-    if suffix(file) not in TABLES or not (header := (table := read_table(file)).header):
+    """The columns of names and times of a source of `read_vectors`, each with its header first."""
+    file, name = existing(path), source
+    if file.is_dir():
+        while not (file / name).is_file() and "[" in name:
+            name = name.rpartition("[")[0]
+        file /= name
+    if suffix(file) in ARRAYS or not columns:
         return []
-    return [[name, *table.column(i)] for i, name in enumerate(header) if table.is_clock(i)]
+    series, _ = table_among(file, flags, "long", columns, trained=False, vectors=True)
+    ends = zip(_suffixes(series), series.beside, strict=False)
+    return next((beside for end, beside in ends if source.endswith(file.name + end)), [])
+
+
+def _suffixes(series: SeriesSet) -> list[str]:
+    return [f"[{name}]" for name in series.names] if len(series.names) > 1 else [""]
 
 
 @dataclass
@@ -88,8 +138,10 @@ class _Reader:
     root: Path
     names: list[str]
     layout: str | None
+    flags: TableFlags
     step_shape: tuple[int, ...]
     columns: tuple[str, ...]
+    _last: tuple[str, SeriesSet, list[str]] | None = None
 
     def stamp(self, name: str) -> str:
         return stamp(self.root / name)
@@ -98,8 +150,9 @@ class _Reader:
         path, frames, widths = self.root / name, 0, set()
         step: tuple[int, ...] = ()
         if suffix(name) not in ARRAYS:
-            steps, columns = _table(path)
-            return Header(steps.shape[1:], len(steps), columns=columns)
+            series, _ = self._table(name, self.columns)
+            frames = sum(values.shape[1] for values in series.values)
+            return Header(series.values[0].shape[:1], frames, columns=series.channels)
         for stored in stored_arrays(path):
             axes = list(zip(self._layout(stored), stored.shape, strict=True))
             step = tuple(size for letter, size in axes if letter == "D")
@@ -118,22 +171,17 @@ class _Reader:
 
     def plan(self, headers: dict[str, Header]) -> Plan:
         shape = Counter(header.shape for header in headers.values()).most_common(1)[0][0]
-        columns = next((h.columns for h in headers.values() if h.shape == shape and h.columns), ())
-        if sorted(map(str.casefold, columns)) == sorted(map(str.casefold, self.columns)):
-            columns = self.columns
+        columns = commonest(h.columns for h in headers.values() if h.shape == shape)
         step = next(h.step_shape for h in headers.values() if h.shape == shape) or shape
         return {"shape": [*shape], "dtype": "float32", "columns": [*columns], "step_shape": [*step]}
 
     def decode(self, name: str, plan: Plan, out: Writer) -> None:
         path, (width,) = self.root / name, plan["shape"]
         if suffix(name) not in ARRAYS:
-            steps, titles = _table(path)
-            columns, wanted = ([n.casefold() for n in names] for names in (titles, plan["columns"]))
-            if len(set(columns)) == len(columns) == width and set(columns) == set(wanted):
-                steps = steps[:, [columns.index(column) for column in wanted]]
-            elif columns and columns != wanted:
-                out.note = "the columns are named unlike the first table's, and are taken in order"
-            _write(steps, "", width, out)
+            series, notes = self._table(name, self.columns or tuple(plan["columns"]))
+            for label, values in zip(_suffixes(series), series.values, strict=True):
+                _write(values.T, label, width, out)
+            out.note = "; ".join(notes)
             return
         for stored in stored_arrays(path):
             layout = self._layout(stored)
@@ -153,16 +201,26 @@ class _Reader:
         single = stored.offsets or len(stored.shape) < 3 or skeleton
         return ("T" if single else "NT").ljust(len(stored.shape), "D")
 
-
-def _table(path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
-    """A table's numbers, and the names of their columns if it has a header."""
-    try:
-        table = read_table(path)
-        columns = table.numeric_columns()
-        names = tuple(table.header[i] for i in columns) if table.header else ()
-        return table.matrix(columns), names
-    except InputError as error:
-        raise Damaged(str(error).replace(str(path), "").lstrip(":, ")) from error
+    def _table(self, name: str, wanted: tuple[str, ...]) -> tuple[SeriesSet, list[str]]:
+        if (
+            self._last
+            and self._last[0] == name
+            and wanted in (self.columns, self._last[1].channels)
+        ):
+            return self._last[1:]
+        path, form = self.root / name, _FORMS.get(self.layout)
+        if self.layout and not form:
+            raise InputError(f"expected --layout TD, NT or TN for a table, got {self.layout}")
+        try:
+            found = table_among(
+                path, self.flags, form, wanted, trained=bool(self.columns), vectors=True
+            )
+        except InputError as error:
+            if len(self.names) == 1:
+                raise
+            raise Damaged(str(error).replace(str(path), "").lstrip(":, ")) from error
+        self._last = name, *found
+        return found
 
 
 def _write(steps: np.ndarray, label: str, width: int, out: Writer) -> None:
