@@ -24,7 +24,7 @@ def test_text_and_whole_numbers_are_classes_and_fractions_are_not(read):
         "colour;file;subject;size;remarks\n"
         "red;walk/zoé.mp4;10,0;0,5\n"
         ";other.mp4;;;lost\n"
-        "blue;run/007.mp4;9;2\n"
+        "blue;run/007.mp4;9;2;dark\n"
     )
     assert {name: values.tolist() for name, values in labels.items()} == {
         "colour": [1, 0, 1],

@@ -42,6 +42,8 @@ def read_rows(path: Path, encoding: str) -> tuple[list[Row], str]:
         separator, text = declared[1], text[declared.end() - 1 :]
     else:
         separator = _find_separator(text)
+    if separator not in text:  # In a lone column, this is how pandas writes a missing value.
+        text = re.sub(r'(?m)^""$', "NaN", text)
     lines = text.count("\n")
     check_limit(path, lines, MAX_ROWS, "rows")
     if separator != " ":  # Spaces come in runs, so their count says nothing.

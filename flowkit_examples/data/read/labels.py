@@ -25,6 +25,7 @@ _Matches = dict[str, list[int]]
 
 _NAME_COLUMN = re.compile(r"file|path|name|clip|video|image|recording|^id$", re.IGNORECASE)
 _EXTENSION = re.compile(r"(?<=[^/])\.(?=\d?[a-z])\w{2,4}$", re.IGNORECASE)
+_REMARKS = re.compile(r"notes|remarks?|comments?", re.IGNORECASE)
 _PART = re.compile(r"(.+)\[([^\[]+)\]")
 
 logger = logging.getLogger(__name__)
@@ -107,6 +108,8 @@ def _open(
     factors: dict[str, int] = {}
     for column in sorted({i for row in used for i, cell in enumerate(row) if cell} - {key}):
         factor = " ".join(table.header[column].split()) or f"column {column + 1}"
+        if _REMARKS.fullmatch(factor) and not table.has(flags.label_column):
+            continue
         if factors.setdefault(factor, column) != column:
             raise InputError(f"{path}: two columns are named {factor!r}; rename one")
     if not factors:

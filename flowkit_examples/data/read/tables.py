@@ -33,6 +33,7 @@ _SAMPLE_ROWS = 60
 _SAMPLE_COLUMNS = 50
 # A number with a unit, a currency or brackets, or an infinity: not a word, and not usable either.
 _QUANTITY = re.compile(r"[-+−($€£¥ ]*(\d[\d.,' ]*[^\d]{0,6}|inf|infinity)", re.IGNORECASE)
+_SPOILT = re.compile(r"^#\S+[!?]$|\d[.,]\d")  # A value gone wrong, which is no header.
 
 
 class Cells(NamedTuple):
@@ -298,7 +299,7 @@ def _is_title(rows: list[Row], width: int) -> bool:
         return False
     words_follow = all(map(is_text, after[:_SAMPLE_COLUMNS]))
     if len(filled) == 1:
-        return width > 1 or words_follow
+        return width > 1 or (words_follow and not _SPOILT.search(after[0]))
     if sum(map(is_number, filled[:_SAMPLE_COLUMNS])) > 1:
         return False
     narrow = len(row.cells) < width
@@ -324,16 +325,14 @@ def _is_words(row: Row, numeric: list[int]) -> bool:
 
 def _is_units(row: Row, numeric: list[int]) -> bool:
     named = any(cell and i not in numeric for i, cell in enumerate(row.cells[:_SAMPLE_COLUMNS]))
-    worded = any(map(is_text, row.cells))
+    worded = any(cell == "-" or is_text(cell) for cell in row.cells)
     return len(numeric) > 1 and worded and not named and not any(map(is_number, row.cells))
 
 
 def _is_axis(rows: list[Row], numeric: list[int], notes: list[str]) -> bool:
     """Recognise a header of numbers, such as years or the times 0, 1, 2."""
-    if len(rows) < 2:
-        return False
     cells = rows[0].cells[:_SAMPLE_COLUMNS]
-    first, second = _rough(cells), _rough(rows[1].cells[:_SAMPLE_COLUMNS])
+    first, second = _rough(cells), _rough(rows[:2][-1].cells[:_SAMPLE_COLUMNS])
     if len(first) < 3 or abs(np.sign(np.diff(first)).sum()) < len(first) - 1:
         return False
     even, whole = rises_evenly(np.sort(first)), not (first % 1).any()
