@@ -70,7 +70,7 @@ def write_sound(path, samples, rate, codec=None):
         frame = av.AudioFrame.from_ndarray(
             np.ascontiguousarray(samples, np.float32), "fltp", layout
         )
-        frame.sample_rate = rate
+        frame.sample_rate, frame.pts = rate, 0
         container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path

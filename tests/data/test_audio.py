@@ -3,6 +3,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from scipy.signal import resample_poly, stft
 
@@ -131,3 +132,51 @@ def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
     body = chunk(b"fmt ", layout) + title + chunk(b"data", b"\0\x40" * 800)
     (tmp_path / "a.wav").write_bytes(chunk(b"RIFF", b"WAVE" + body))
     assert read_audio(tmp_path / "a.wav")[0].tolist() == [0.5] * 800
+
+
+FORMS = {
+    "big.wav": {"endian": "BIG"},
+    "rf64.wav": {"format": "RF64"},
+    "extensible.wav": {"format": "WAVEX"},
+    "w64.wav": {"format": "W64"},
+    "a.w64": {},
+    "a.aiff": {},
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "FLOAT"])
+def test_other_forms_give_the_same_samples(tmp_path, name, subtype):
+    sound = np.random.default_rng(0).integers(-99, 99, (1001, 2)) / 128
+    soundfile.write(path := tmp_path / name, sound, 8000, subtype, **FORMS[name])
+    assert distance(read_audio(path)[0], sound.mean(1)) == 0
+    whole = path.read_bytes()
+    for kept in (30, len(whole) // 2, len(whole) - 16):
+        path.write_bytes(whole[:kept])
+        with pytest.raises(InputError, match=rf"{name} \(the file is cut short"):
+            read_audio(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("b.mp3", "mp3"), ("b.opus", "libopus"), ("b.m4a", "aac")]
+)
+def test_lossy_sounds_are_read_in_step(tmp_path, name, codec):
+    sound = 0.5 * np.sin(np.arange(12_000) * 0.07) * np.hanning(12_000)
+    write_sound(tmp_path / "a.wav", sound[None], 24_000)
+    samples, _ = read_audio(write_sound(tmp_path / name, sound[None], 24_000, codec), rate=24_000)
+    assert distance(samples[:12_000], sound) < 0.05
+    assert read_spectrograms(tmp_path).names == ["a.wav", name]
+
+
+def test_other_sounds_are_named(tmp_path, caplog):
+    write_sound(tmp_path / "a.wav", chord(8000), 8000)
+    (tmp_path / "b.wma").write_text("a sound")
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for name in ("a.wav", "b.wma"):
+            archive.write(tmp_path / name, name)
+    for path in (tmp_path, tmp_path / "all.zip"):
+        caplog.clear()
+        assert read_spectrograms(path).names == ["a.wav"]
+        assert "1 .wma (b.wma)" in caplog.text
+    with pytest.raises(InputError, match=r"b\.wma \(not supported as a sound"):
+        read_spectrograms(tmp_path / "b.wma")

@@ -5,13 +5,16 @@ import shutil
 import signal
 import time
 from multiprocessing import get_context
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from flowkit_examples.data import read_clips
 from flowkit_examples.data.read import picture_arrays
+from flowkit_examples.data.sets.mpi3d import ArmClips, find_mpi3d
 from flowkit_examples.errors import InputError
 from tests.data.recordings import distance, noise
 
@@ -143,3 +146,55 @@ def test_too_little_space_is_refused_before_decoding(data, decoded, monkeypatch)
     with pytest.raises(InputError, match=r"is free.*FLOWKIT_CACHE"):
         read_clips(data)
     assert decoded() == ""
+
+
+def test_a_mapped_entry_is_never_replaced(data, monkeypatch):
+    first = read_clips(data)
+    (mapped,) = (data.parent / "cache").glob("*/frames*")
+
+    def as_on_windows(function):
+        def guarded(*paths, **options):
+            if mapped in map(Path, paths):
+                raise PermissionError(13, "the file is in use")
+            return function(*paths, **options)
+
+        return guarded
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "unlink"):
+            patch.setattr(os, name, as_on_windows(getattr(os, name)))
+        np.save(data / "a", noise(6, 64, 64, seed=9))
+        assert_right(read_clips(data), data)
+    assert mapped.exists()
+    assert distance(first[0][:, 0], noise(3, 64, 64)) == 0
+    (data / "b.npy").unlink()
+    assert_right(read_clips(data), data)
+    assert not mapped.exists()
+
+
+def test_the_longest_unused_entries_make_room(data, decoded, monkeypatch):
+    monkeypatch.setenv("FLOWKIT_CACHE_GB", "40e-6")  # The entries take 12, 16 and 20 kB.
+    (kept := data.parent / "cache/mine/frames.txt").parent.mkdir(parents=True)
+    kept.write_bytes(bytes(50_000))
+    for name in "abacab":
+        read_clips(data / f"{name}.npy")
+        time.sleep(0.02)  # Longer than a tick of the file system's clock.
+    assert decoded() == "abcb"
+    monkeypatch.setenv("FLOWKIT_CACHE_GB", "0")
+    assert_right(read_clips(data), data)
+    assert len(list((data.parent / "cache").glob("*/frames0*"))) == 1
+    assert kept.exists()
+
+
+@pytest.mark.parametrize("text", ["20 GB", "-1", "nan"])
+def test_a_limit_that_is_no_size(data, monkeypatch, text):
+    monkeypatch.setenv("FLOWKIT_CACHE_GB", text)
+    with pytest.raises(InputError, match="expected FLOWKIT_CACHE_GB to be a number"):
+        read_clips(data)
+
+
+def test_mpi3d_before_there_is_a_cache_folder(data, monkeypatch):
+    monkeypatch.setenv("FLOWKIT_CACHE", str(data / "not/yet/there"))
+    np.savez(data / "real.npz", images=np.full((1_036_800, 1, 1, 3), 51, np.uint8))
+    clips = ArmClips(find_mpi3d(data / "real.npz"), count=2, frames=3, size=1)
+    assert distance(clips.frames(torch.arange(6)), 0.2) < 1e-6

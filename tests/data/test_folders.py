@@ -1,4 +1,6 @@
 import os
+import re
+import unicodedata
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from flowkit_examples.data import read_clips, read_images
+from flowkit_examples.data import listing, read_clips, read_images
 from flowkit_examples.data.listing import natural_key
 from flowkit_examples.data.read.kinds import kind_of
 from flowkit_examples.errors import InputError
@@ -162,3 +164,55 @@ def test_the_kind_of_an_array(tmp_path, shape, dtype, kind):
     np.save(path := tmp_path / "a.npy", np.zeros(shape, dtype))
     assert kind_of(path) == kind
     assert (kind_of(path, layout="thw"), kind_of(path, layout="NTD")) == ("video", "vectors")
+
+
+HEIC = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"
+
+
+@pytest.mark.parametrize("read", [read_images, read_clips])
+def test_unsupported_files_are_counted_and_named(tmp_path, caplog, read):
+    for name in ("4.HEIC", "5.heic", "6.cr2"):
+        (tmp_path / name).write_bytes(HEIC)
+    named = "2 .heic (4.HEIC, ...), 1 .cr2 (6.cr2)"
+    with pytest.raises(InputError, match=re.escape(f"found only {named}")):
+        read(tmp_path)
+    with pytest.raises(InputError, match="HEIC is not supported"):
+        read(tmp_path / "5.heic")
+    write_frames(tmp_path, ["1.jpg", "2.jpg", "3.jpg"])
+    for _ in ("decoded", "cached"):
+        caplog.clear()
+        assert read(tmp_path).skipped == []
+        assert f"left out {named}" in caplog.text
+        assert "damaged" not in caplog.text
+
+
+def test_pictures_that_are_no_frames_are_named(tmp_path, caplog):
+    write_video(tmp_path / "a.mp4", counting(3))
+    write_frames(tmp_path, ["poster.png"])
+    np.save(tmp_path / "labels.npy", np.arange(3))
+    assert read_clips(tmp_path).names == ["a.mp4"]
+    assert "1 .png (poster.png)" in caplog.text
+    assert "1 .npy (labels.npy)" in caplog.text
+
+
+def test_a_listed_folder_is_not_walked_again(tmp_path, monkeypatch):
+    found = listing.listed(write_frames(tmp_path / "walk", ["1.png", "2.png"]))
+    monkeypatch.delattr(listing, "_walk")
+    assert (kind_of(found), read_clips(found).names) == ("video", ["walk"])
+    assert read_images(found).names == ["1.png", "2.png"]
+
+
+def test_cutting_later_is_the_same(tmp_path):
+    write_video(tmp_path / "a.mp4", counting(7))
+    later, at_once = read_clips(tmp_path, frames=2).cut(3), read_clips(tmp_path, frames=3)
+    assert (later.names, later.checksum) == (at_once.names, at_once.checksum)
+    assert [numbers(clip) for clip in later] == [[0, 1, 2], [3, 4, 5]]
+
+
+@given(st.lists(st.text("aBé019 _-./", min_size=1, max_size=6), max_size=20))
+def test_the_order_that_stored_splits_rest_on(names):
+    def stored_key(name):
+        text = unicodedata.normalize("NFD", name).casefold().replace("/", "\1").replace(".", "\2")
+        return re.sub("[0-9]+", lambda number: number[0].zfill(9), text), name
+
+    assert sorted(names, key=natural_key) == sorted(names, key=stored_key)

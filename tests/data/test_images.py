@@ -8,7 +8,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from flowkit_examples.data import read_clips, read_images
 from flowkit_examples.errors import InputError
-from tests.data.recordings import corners, distance, noise, quadrants
+from tests.data.recordings import corners, counting, distance, noise, numbers, quadrants
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
@@ -183,3 +183,107 @@ def test_too_many_pixels_are_refused_by_the_header(tmp_path):
     with pytest.raises(InputError, match="pass --size"):
         read_images(path)
     assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def chunk(kind, content):
+    return len(content).to_bytes(4) + kind + content + zlib.crc32(kind + content).to_bytes(4)
+
+
+def write_png(path, values, bits, before=b"", after=b""):
+    """Grey ``(H, W)`` or colour ``(H, W, 3)``, with more chunks before or after the pixels."""
+    values = np.asarray(values)
+    header = struct.pack(">IIBB3x", *values.shape[1::-1], bits, 2 * (values.ndim == 3))
+    digits = values.reshape(len(values), -1, 1) >> np.arange(bits)[::-1] & 1
+    rows = b"".join(b"\0" + np.packbits(row).tobytes() for row in digits)
+    body = chunk(b"IHDR", header) + before + chunk(b"IDAT", zlib.compress(rows)) + after
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + body + chunk(b"IEND", b""))
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+@pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3)])
+def test_unused_bits_have_one_scale_for_the_set(tmp_path, caplog, bits, shape):
+    expected = np.stack([noise(*shape) // 16, noise(*shape)])
+    for i, values in enumerate(expected):
+        write_png(tmp_path / f"{i}.png", np.rint(values / 255 * (2**bits - 1)).astype(int), 16)
+    expected = expected.reshape(2, 8, 8, -1).transpose(0, 3, 1, 2)
+    images = read_images(tmp_path)
+    assert distance(images.frames([0, 1]), expected) == 0
+    assert (f"{2**bits - 1} is taken as white" in caplog.text) == (bits < 16)
+    assert distance(read_clips(tmp_path, size=8)[0], expected) == 0
+    assert distance(read_images(tmp_path / "0.png", whites=images.whites)[0], expected[0]) == 0
+
+
+def test_a_given_white_never_clips(tmp_path, caplog):
+    write_png(tmp_path / "a.png", [[13107, 65535]], 16)
+    assert read_images(tmp_path, whites={"uint16": 1023})[0].tolist() == [[[51, 255]]]
+    assert "65535 is taken as white" in caplog.text
+
+
+def test_a_white_that_the_file_states_is_kept(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 2 1 1023\n" + struct.pack(">2H", 0, 205))
+    assert read_images(tmp_path)[0].tolist() == [[[0, 51]]]
+
+
+@pytest.mark.parametrize(
+    ("bits", "channels"), [(1, 1), (2, 1), (4, 1), (8, 1), (16, 1), (8, 3), (16, 3)]
+)
+def test_transparency_by_key(tmp_path, bits, channels):
+    white = 2**bits - 1
+    key, other = (white // 3, white) if bits > 1 else (1, 0)
+    values = np.array([[key, other]]) if channels == 1 else np.array([[[key] * 3, [other] * 3]])
+    write_png(tmp_path / "a.png", values, bits, chunk(b"tRNS", key.to_bytes(2) * channels))
+    assert read_images(tmp_path)[0].tolist() == [[[0, 255 * other // white]]]
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("shape", [(8, 12), (8, 12, 3)])
+def test_exif_after_the_pixels(tmp_path, bits, shape):
+    (exif := Image.Exif())[0x0112] = 6
+    values = noise(*shape).astype(int) * (2**bits - 1) // 255
+    write_png(tmp_path / "a.png", values, bits, after=chunk(b"eXIf", exif.tobytes()[6:]))
+    shown = np.atleast_3d(np.rot90(noise(*shape), -1)).transpose(2, 0, 1)
+    assert distance(read_images(tmp_path)[0], shown) == 0
+    assert distance(read_images(tmp_path, size=8)[0], shown[:, 2:10]) == 0
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_the_default_image_of_an_animated_png(tmp_path, hidden):
+    first, *rest = map(Image.fromarray, counting(4))
+    first.save(tmp_path / "a.png", save_all=True, append_images=rest, default_image=hidden)
+    assert numbers(read_clips(tmp_path)[0]) == [0, 1, 2, 3][hidden:]
+    assert len(read_images(tmp_path)) == 4 - hidden
+
+
+def test_originals(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(noise(60, 40, 3)).save(tmp_path / "a.png", exif=exif)
+    Image.fromarray(quadrants(400, 600)).save(tmp_path / "b.jpg")
+    np.save(tmp_path / "c.npy", noise(2, 20, 30))
+    first, second = map(Image.fromarray, noise(2, 30, 20))
+    first.save(tmp_path / "d.tif", save_all=True, append_images=[second])
+    expected = [np.rot90(noise(60, 40, 3), -1), np.array(Image.open(tmp_path / "b.jpg"))]
+    expected += [*noise(2, 20, 30, 1), *noise(2, 30, 20, 1)]
+    images = read_images(tmp_path, size=8)
+    for i, picture in enumerate(expected):
+        assert np.array_equal(images.original(i)[0].permute(1, 2, 0), picture)
+    assert images.original(-1)[1] == (0, 5, 20, 25)
+    (tmp_path / "a.png").unlink()
+    with pytest.raises(InputError, match=r"cannot read .*a\.png"):
+        images.original(0)
+
+
+@pytest.mark.parametrize(
+    ("crop", "box"),
+    [("center", (10, 0, 30, 20)), ("pad", (0, -10, 40, 30)), ("none", (0, 0, 40, 20))],
+)
+def test_the_box_of_an_original(tmp_path, crop, box):
+    Image.new("L", (40, 20)).save(tmp_path / "a.png")
+    assert read_images(tmp_path, size=8, crop=crop).original(0)[1] == box
+
+
+def test_no_crop_keeps_the_commonest_shape(tmp_path):
+    for i, size in enumerate([(40, 20), (40, 20), (20, 20)]):
+        Image.new("L", size, 255).save(tmp_path / f"{i}.png")
+    images = read_images(tmp_path, size=8, crop="none")
+    assert images.frames([0, 2])[:, 0, 0].tolist() == [[255] * 8, [0, 0, 255, 255, 255, 255, 0, 0]]
+    assert images.shape == (1, 4, 8)

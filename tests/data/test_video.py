@@ -1,3 +1,4 @@
+import struct
 from fractions import Fraction
 
 import av
@@ -242,3 +243,30 @@ def test_ordinary_videos_agree_with_a_plain_decode(real_data):
         with av.open(str(folder / name)) as container:
             first = next(container.decode(video=0)).to_image().resize((32, 32))
         assert np.abs(np.array(first, float) - clip[0].permute(1, 2, 0).numpy()).mean() < 2
+
+
+@pytest.mark.parametrize("turns", [0, 1])
+def test_the_clean_aperture_is_what_shows(tmp_path, turns):
+    frame = np.pad(quadrants(), [(8, 8), (12, 4), (0, 0)], constant_values=255)
+    path = write_video(
+        tmp_path / "a.mov", [frame] * 2, prepare=lambda s: s.set_display_rotation(90 * turns)
+    )
+    # Width, height, and the centre's offset to the right and down, each as a fraction.
+    aperture = struct.pack(">I4s8i", 40, b"clap", 48, 1, 32, 1, 4, 1, 0, 1)
+    content = bytearray(path.read_bytes())
+    for box in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1"):
+        at = content.rindex(box) - 4
+        content[at : at + 4] = (int.from_bytes(content[at : at + 4]) + 40).to_bytes(4)
+    at = content.rindex(b"avcC") - 4
+    path.write_bytes(content[:at] + aperture + content[at:])
+    shown = read_clips(path, crop="none")[0][0].permute(1, 2, 0)
+    assert shown.shape == (expected := np.rot90(quadrants(), turns)).shape
+    assert distance(shown[::31, ::31], expected[::31, ::31]) <= 12
+
+
+def test_a_rate_too_low_to_play(tmp_path, caplog):
+    write_video(tmp_path / "a.mp4", counting(5))
+    with pytest.raises(InputError, match=r"^expected --fps to be from 0\.002"):
+        read_clips(tmp_path, fps=0.001)
+    assert read_clips(tmp_path, fps=0.01).lengths == [1]
+    assert "a.mp4: --fps 0.01 leaves only its first frame" in caplog.text

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 from flowkit_examples.data.cache import Header, Writer
 from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, check_start, unrecognised
@@ -29,6 +29,8 @@ def probe(path: Path, options: Options) -> Header:
     """The size on screen and the number of frames; one channel if the file can hold only grey."""
     with open_image(path) as image:
         check_frames(path, frames := len(_frame_numbers(image)))
+        # A PGM may state its white, and Pillow then stretches that to 65535.
+        stretched = image.format == "PPM" and image.tile[0][0] != "raw"
         deep = _deep_values(image, path)
         width, height = image.size
         # A PNG may have its EXIF after the pixels, so it is asked for only where a turn matters.
@@ -37,7 +39,9 @@ def probe(path: Path, options: Options) -> Header:
                 turn = image.getexif().get(ExifTags.Base.Orientation)
                 if turn in (5, 6, 7, 8) and "exif" in image.info:
                     width, height = height, width
-        levels = None if deep is None else levels_of(path, [deep])
+        levels: tuple[str, float] | None = None
+        if deep is not None:
+            levels = ("uint16", 65535) if stretched else levels_of(path, [deep])
         return Header((1 if _is_grey(image) else 3, height, width), frames, levels)
 
 
@@ -98,7 +102,7 @@ def over_black(values: np.ndarray) -> np.ndarray:
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
     with path.open("rb") as file, _PILLOW_SETTINGS, warnings.catch_warnings():
         check_start(file)
         # Pillow warns of odd metadata, and its own limit is under a modern phone's photograph.

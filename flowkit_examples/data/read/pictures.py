@@ -254,7 +254,7 @@ class _Reader:
         if size is None:
             sizes: Counter[tuple[int, ...]] = Counter()
             for header in headers.values():
-                sizes[header.shape[1:]] += header.frames
+                sizes[header.shape[1:]] += header.frames or 1
             common = sizes.most_common(1)[0][0]
             if (longest := self.options.longest) and max(common) > longest:
                 common = tuple(max(1, round(side * longest / max(common))) for side in common)

@@ -38,8 +38,7 @@ def probe(path: Path, options: Options) -> Header:
     with _open(path) as stack:
         page = stack.frames[0].series.keyframe
         sides = (page.imagelength, page.imagewidth)[:: -1 if _orientation(page) > 4 else 1]
-        grey = page.photometric < PHOTOMETRIC.RGB and page.samplesperpixel == 1
-        channels = 1 if grey and len(stack.frames[0].planes) == 1 else 3
+        channels = 1 if all(map(_is_grey, stack.frames)) else 3
         deep = (stack.values(f) for f in stack.frames if f.series.keyframe.bitspersample > 8)
         levels = levels_of(path, (values for values in deep if values.itemsize > 1))
         spare = len(stack.tiff.pages) - sum(len(frame.planes) for frame in stack.frames)
@@ -161,6 +160,11 @@ def _open(path: Path) -> Iterator[_Stack]:
             yield _Stack(path, tiff, closing)
         except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
             raise Damaged(f"its header is damaged: {error}") from error
+
+
+def _is_grey(frame: _Frame) -> bool:
+    page = frame.series.keyframe
+    return page.photometric < PHOTOMETRIC.RGB and page.samplesperpixel == len(frame.planes) == 1
 
 
 def _is_for_pillow(series: Any) -> bool:

@@ -118,7 +118,7 @@ class _View:
     ) -> None:
         # PyAV gives a QuickTime or Matroska file's crop only in its description of the streams.
         about = container.dumps_format().partition(f"Stream #0:{stream.index}")[2].split("Stream #")
-        crop = re.search(r"Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", about[0])
+        crop = re.search(r"(?i)frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", about[0])
         self.left, self.right, self.top, self.bottom = map(int, crop.groups() if crop else "0000")
         self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
         self.reformatter = VideoReformatter()
