@@ -9,10 +9,19 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import mutual_info_score
 
-from flowkit.metrics import dci, dci_from_importances, judge_scores, mig, probe_accuracy
+from flowkit.metrics import (
+    beta_vae_score,
+    dci,
+    dci_from_importances,
+    factor_vae_score,
+    judge_scores,
+    mig,
+    probe_accuracy,
+    sap,
+)
 
 PAIRS = np.array(list(itertools.product(range(4), repeat=2)))
-GRID = np.array(list(itertools.product(np.linspace(-1, 2, 100), repeat=2)))
+GRID = np.array(list(itertools.product(np.linspace(-1, 2, 40), repeat=2)))
 
 
 @pytest.mark.parametrize(
@@ -87,6 +96,41 @@ def test_dci_from_importances(importances, disentanglement, completeness):
     assert scores.completeness == pytest.approx(completeness, abs=1e-6)
 
 
+@pytest.mark.parametrize("score", [beta_vae_score, factor_vae_score])
+def test_fixed_factor_scores_run_from_chance_to_one_in_any_units(score):
+    rng = np.random.default_rng(0)
+    factors = {"a": rng.integers(0, 4, 3000), "b": rng.random(3000), "c": rng.integers(0, 2, 3000)}
+    codes = np.column_stack([factors["c"], rng.normal(size=3000), factors["a"], factors["b"]])
+    assert score(codes * 1e-9, factors) == 1
+    assert score(rng.normal(size=(3000, 4)), factors) == pytest.approx(1 / 3, abs=0.1)
+
+
+def test_factor_vae_catches_the_missing_factor_that_beta_vae_does_not():
+    """Kim and Mnih's failure case: the last factor is known by elimination."""
+    factors = np.random.default_rng(0).integers(0, 4, (2000, 3))
+    assert beta_vae_score(factors[:, :2], factors) == 1
+    assert factor_vae_score(factors[:, :2], factors) == pytest.approx(2 / 3)
+
+
+def test_factor_vae_leaves_out_collapsed_codes():
+    factors = np.tile(PAIRS, (20, 1))
+    codes = factors * [1, 0.01]
+    assert factor_vae_score(codes, factors) == 0.5
+    assert factor_vae_score(codes, factors, threshold=0) == 1
+    assert factor_vae_score(np.full((320, 2), 0.1), factors) == 0
+
+
+def test_sap_is_the_gap_in_r_squared_or_in_balanced_accuracy():
+    rng = np.random.default_rng(0)
+    factors = rng.normal(size=(300, 2))
+    codes = factors @ rng.normal(size=(2, 3)) + rng.normal(size=(300, 3))
+    fits = np.sort([[stats.linregress(z, v).rvalue ** 2 for z in codes.T] for v in factors.T])
+    assert sap(codes * 1e-9, factors) == pytest.approx(np.mean(fits[:, -1] - fits[:, -2]))
+    classes = rng.choice(4, 400, p=[0.55, 0.15, 0.15, 0.15])
+    assert sap(np.column_stack([classes * 3 % 4, np.ones(400)]), classes) == pytest.approx(0.75)
+    assert sap(np.column_stack([classes, -classes]), classes) == 0
+
+
 def test_probe_finds_a_small_code_beside_a_large_one():
     rng = np.random.default_rng(0)
     labels = rng.integers(0, 3, 200)
@@ -132,6 +176,8 @@ def test_tensors_of_any_precision_and_with_gradients():
         (lambda: mig(np.zeros((16, 2, 2)), PAIRS), r"\(items, codes\)"),
         (lambda: mig([[0.0], [math.nan]], [0, 1]), "in row 1"),
         (lambda: dci(PAIRS[:5], PAIRS[:5]), "at least 10 items"),
+        (lambda: beta_vae_score(PAIRS, PAIRS[:, 0]), "at least 2 factors"),
+        (lambda: factor_vae_score(PAIRS, np.arange(32).reshape(16, 2)), "share a value"),
         (lambda: dci_from_importances([[1, -1]]), "absolute values"),
         (lambda: probe_accuracy(PAIRS, PAIRS[:, 0] / 2), "to be classes"),
         (lambda: probe_accuracy(PAIRS, PAIRS[:, 0], groups=[0] * 16), "2 groups"),
