@@ -247,10 +247,12 @@ def test_ordinary_videos_agree_with_a_plain_decode(real_data):
 
 @pytest.mark.parametrize("turns", [0, 1])
 def test_the_clean_aperture_is_what_shows(tmp_path, turns):
+    def prepare(stream):
+        stream.pix_fmt = "yuv444p"  # Or the border's colour would bleed into the picture.
+        stream.set_display_rotation(90 * turns)
+
     frame = np.pad(quadrants(), [(8, 8), (12, 4), (0, 0)], constant_values=255)
-    path = write_video(
-        tmp_path / "a.mov", [frame] * 2, prepare=lambda s: s.set_display_rotation(90 * turns)
-    )
+    path = write_video(tmp_path / "a.mov", [frame] * 2, prepare=prepare)
     # Width, height, and the centre's offset to the right and down, each as a fraction.
     aperture = struct.pack(">I4s8i", 40, b"clap", 48, 1, 32, 1, 4, 1, 0, 1)
     content = bytearray(path.read_bytes())
