@@ -1,10 +1,11 @@
-"""Terms of the evidence lower bound, regularisers and schedules.
+"""Terms of the evidence lower bound, similarities of images, regularisers and schedules.
 
-Terms are summed over every axis but the first and come back as ``(B,)``, in nats.
+The bound's terms are summed over every axis but the first and come back as ``(B,)``, in nats.
 """
 
 from flowkit.losses._bounds import Elbo, elbo, importance_weighted_bound
 from flowkit.losses._schedules import warmup
+from flowkit.losses._similarity import local_correlation, mutual_information, smoothness_penalty
 from flowkit.losses._terms import (
     agreement_penalty,
     bernoulli_log_likelihood,
@@ -20,5 +21,8 @@ __all__ = [
     "gaussian_log_likelihood",
     "importance_weighted_bound",
     "kl",
+    "local_correlation",
+    "mutual_information",
+    "smoothness_penalty",
     "warmup",
 ]
