@@ -1,125 +1,106 @@
-"""The ``flowkit-align`` command."""
+"""``flowkit-align``: its subcommands, and the files that ``apply`` writes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import tyro
+import numpy as np
 
 from flowkit_examples import files
-from flowkit_examples.align.evaluation import align, score
-from flowkit_examples.align.export import export, outputs
-from flowkit_examples.align.model import APPLICATION, load
-from flowkit_examples.align.report import HISTORY, score_rows, write_report
-from flowkit_examples.align.series import Series
-from flowkit_examples.align.sources import Source, has_test_split
-from flowkit_examples.align.training import Options, train
-from flowkit_examples.command import run_command
-from flowkit_examples.training.folder import RunFolder
-from flowkit_examples.training.options import from_stored
-from flowkit_examples.training.pictures import plot_history, save_figure
-from flowkit_examples.training.report import format_table
-from flowkit_examples.training.run import training_run
+from flowkit_examples.align.data import MIN_LENGTH, for_scoring, read, summary
+from flowkit_examples.align.evaluation import align_each, all_scores
+from flowkit_examples.align.training import ALIGN
+from flowkit_examples.command import Commands, OnData, run_command
+from flowkit_examples.data.read.series import Layout, SeriesSet
+from flowkit_examples.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(Options):
-    """Learn to align time series, and write a report.
+class _UsesRun(OnData):
+    application = ALIGN
 
-    Example: flowkit-align train --data heartbeats.csv --out runs/heart
-    """
+    layout: Layout | None = None
+    """Whether time runs along the rows or down the columns; by default the file must show it."""
+    labels: str | None = None
+    """A table of names and classes, or folders for each file's top folder."""
 
-    def run(self) -> None:
-        self.check()
-        options: Options = self
-        with training_run(options, APPLICATION) as run:
-            data = run.options.data
-            series = run.options.read(data)
-            # Read now, so that a damaged test split stops the run before it trains.
-            held_out = run.options.read(data, test=True) if has_test_split(data) else None
-            if run.is_writer:
-                print(f"training on {series.summary()}")
-            train(run, series)
-        if run.is_writer:
-            save_figure(run.path / HISTORY, plot_history(run.history))
-            _evaluate(run.path, held_out or series, _about(data, own=True), run.path)
+    def names_of(self, what: str) -> list[str]:
+        """The names that the classes or the channels had in training."""
+        facts = self.stored.config()["data"]
+        with self.stored.reading("config.json"):
+            return [str(name) for name in facts.get(what, ())]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(Source):
+class Evaluate(_UsesRun):
     """Score a run's alignment of some series, before and after.
 
     Example: flowkit-align evaluate runs/heart --data new.csv --out runs/heart-new
     """
 
-    folder: tyro.conf.Positional[Path]
-    """The run folder."""
-    data: str | None = None
-    """The series, in any form that train reads. None: the run's own, or their test split."""
     out: Path | None = None
-    """A folder for the scores, pictures and report. None: only print the scores."""
-    overwrite: bool = False
-    """Replace the results in --out."""
+    """A folder for the scores, pictures and report; by default the scores are only printed."""
 
     def run(self) -> None:
-        if self.out is not None:
+        if self.out:
             files.check_output(self.out, self.overwrite)
-        folder = RunFolder(self.folder, APPLICATION)
-        with folder.reading("config.json"):
-            config = folder.config()
-            options, length = from_stored(Options, config["options"]), config["model"]["length"]
-        data = self.data or options.data
-        source = options if self.data is None and self.is_default() else self
-        series = source.read(data, test=True, length=length)
-        _evaluate(self.folder, series, _about(data, own=self.data is None), self.out)
+        model, classes, flags = self.model, self.names_of("classes"), self.flags_for(self.data)
+        with self.stored.reading("config.json"):
+            if max(len(classes), 1) != len(model.templates):
+                raise ValueError("its classes are not the model's")
+        own = self.stored if self.is_own(self.data) else None
+        data = for_scoring(flags, model.length, self.names_of("channels"), own)
+        print(f"Read {summary(data.test)}")
+        ALIGN.publish(self.stored, model, data, all_scores(model, classes, data), self.out)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Apply(Source):
+class Apply(_UsesRun):
     """Align new series, and write them with their warps.
 
     Example: flowkit-align apply runs/heart --data new.csv --out aligned.csv
     """
 
-    folder: tyro.conf.Positional[Path]
-    """The run folder."""
-    data: str
-    """The series, in any form that train reads. They need no labels."""
+    data: str | None = None
+    """The series, in any form that train reads, with or without labels; by default the run's."""
+    length: int | None = None
+    """Stretch every series to this many steps; by default each keeps its length and its times."""
     out: Path = Path("aligned.csv")
     """An .npz, or a .csv, whose warps go beside it in NAME-warps.csv."""
-    overwrite: bool = False
-    """Replace files that exist."""
 
     def run(self) -> None:
         files.check_output(self.out, self.overwrite, (".csv", ".npz"))
-        for path in outputs(self.out):
-            files.check_output(path, self.overwrite)
-        model = load(self.folder)
-        series = self.read(self.data, test=True, length=model.length)
-        export(self.out, align(model, series, int(series.lengths.max())))
-        print(f"aligned {series.summary()}\nwrote {' and '.join(map(str, outputs(self.out)))}")
+        beside = self.out.with_stem(f"{self.out.stem}-warps")
+        if is_table := self.out.suffix.lower() == ".csv":
+            files.check_output(beside, self.overwrite)
+        if self.length is not None and self.length < MIN_LENGTH:
+            raise InputError(f"expected --length to be at least {MIN_LENGTH}, got {self.length}")
+        series = read(self.flags_for(self.data), True, self.model.length, self.names_of("channels"))
+        values, warps = align_each(self.model, series, self.length)
+        aligned = replace(series, values=values, times=None if self.length else series.times)
+        if is_table:
+            sources = replace(aligned, values=[w[None] for w in warps], channels=("source step",))
+            files.write_csv(beside, sources.rows())
+            files.write_csv(self.out, aligned.rows())
+        else:
+            files.write_npz(self.out, **_arrays(aligned, warps))
+        print(f"Aligned {summary(series)}\nWrote {self.out}" + f" and {beside}" * is_table)
 
 
-def _about(data: str, own: bool) -> str:
-    split = " (test split)" if has_test_split(data) else " (the training series)" * own
-    return (Path(data).name or data) + split
+def _arrays(series: SeriesSet, warps: list[np.ndarray]) -> dict[str, Any]:
+    """Series of one length are stacked. Others are joined in time, so that none is padded."""
+    join: Any = np.stack
+    arrays = {"names": series.names, "labels": series.classes, "channels": series.channels or None}
+    if len({len(warp) for warp in warps}) > 1:
+        join = np.hstack
+        arrays["offsets"] = np.cumsum([0, *map(len, warps)]).tolist()
+    arrays |= {"aligned": join(series.values), "warps": join(warps)}
+    arrays["times"] = series.times and join([np.array(times) for times in series.times])
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
-def _evaluate(path: Path, series: Series, about: str, out: Path | None) -> None:
-    model, folder = load(path), RunFolder(path, APPLICATION)
-    with folder.reading("config.json"):
-        classes = [str(name) for name in folder.config()["data"]["classes"]]
-        if max(len(classes), 1) != len(model.templates):
-            raise ValueError("its classes are not the model's")
-    alignment = align(model, series, model.length)
-    scores = score(model, classes, alignment)
-    print(f"{about}: {series.summary()}\n\n{format_table(score_rows(scores))}")
-    if out is not None:
-        write_report(out, path, about, alignment, scores)
-        print(f"\nwrote {out / 'report.html'}")
-
-
-COMMANDS = {"train": Train, "evaluate": Evaluate, "apply": Apply}
+COMMANDS: Commands = {"train": ALIGN, "evaluate": Evaluate, "apply": Apply}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,5 +1,6 @@
 """Aligning a whole set, and scoring the result."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,20 +8,20 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
+from flowkit_examples.align.data import Data, class_numbers, resampled, select
 from flowkit_examples.align.model import Aligner
-from flowkit_examples.align.series import Series
+from flowkit_examples.data.read.series import SeriesSet
 from flowkit_examples.errors import InputError
+from flowkit_examples.training.driver import Scores
 
-_VALUES_AT_ONCE = 2**18
-
-Scores = dict[str, dict[str, float]]
+_VALUES_AT_ONCE, _SERIES_AT_ONCE = 2**18, 256
 
 
 @dataclass(frozen=True)
 class Alignment:
     """A set at one length, before and after, each ``(N, C, L)``."""
 
-    series: Series
+    series: SeriesSet
     before: np.ndarray
     after: np.ndarray
     sources: np.ndarray
@@ -28,38 +29,54 @@ class Alignment:
 
     def means(self) -> np.ndarray:
         """Return each class's mean before and after, ``(2, classes, C, L)``."""
-        classes = self.series.class_indices()
+        classes = class_numbers(self.series)
         members = [classes == index for index in range(classes.max() + 1)]
         return np.array([[x[rows].mean(0) for rows in members] for x in (self.before, self.after)])
 
 
 @torch.no_grad()
-def align(model: Aligner, series: Series, length: int) -> Alignment:
-    if series.channels != model.channels:
+def align(model: Aligner, series: SeriesSet, length: int | None = None) -> Alignment:
+    """Align series at one length, by default the model's."""
+    if (channels := len(series.values[0])) != model.channels:
         raise InputError(
             f"expected {model.channels} channel{'s' * (model.channels > 1)} as in training, got "
-            f"{series.channels}; check --data and --layout"
+            f"{channels}; check --data and --layout"
         )
-    before = series.resampled(length)
-    grid = torch.linspace(-1, 1, length, dtype=torch.float64)[:, None]
+    before, device = resampled(series.values, length or model.length), model.scale.device
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    grid = torch.linspace(-1, 1, before.shape[2], dtype=dtype, device=device)[:, None]
     after, sources = [], []
-    for batch in torch.from_numpy(before).split(
-        max(min(_VALUES_AT_ONCE // before[0].size, 256), 1)
-    ):
-        aligned, t = model(batch)
-        after.append(aligned)
-        sources.append((t.inv(grid)[..., 0] + 1) / 2)
+    size = min(max(_VALUES_AT_ONCE // before[0].size, 1), _SERIES_AT_ONCE)
+    for batch in torch.from_numpy(before).to(dtype).split(size):
+        aligned, t = model(batch.to(device))
+        after.append(aligned.cpu())
+        sources.append((t.inv(grid)[..., 0].cpu() + 1) / 2)
     return Alignment(series, before, torch.cat(after).numpy(), torch.cat(sources).numpy())
 
 
-def set_centroids(model: Aligner, series: Series) -> None:
-    model.centroids.copy_(torch.from_numpy(align(model, series, model.length).means()))
+def align_each(
+    model: Aligner, series: SeriesSet, length: int | None = None
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Align each series, by default at its own length, and give the step that each step was."""
+    groups, aligned, warps = defaultdict(list), list(series.values), list(series.values)
+    for row, values in enumerate(series.values):
+        groups[length or values.shape[1]].append(row)
+    for steps, rows in groups.items():
+        result = align(model, select(series, rows), steps)
+        for row, after, sources in zip(rows, result.after, result.sources, strict=True):
+            aligned[row], warps[row] = after, sources * (series.values[row].shape[1] - 1)
+    return aligned, warps
+
+
+def all_scores(model: Aligner, classes: Sequence[str], data: Data) -> Scores:
+    about = {"data": data.about, "series": len(data.test.names)}
+    return about | score(model, classes, align(model, data.test))
 
 
 def score(model: Aligner, classes: Sequence[str], alignment: Alignment) -> Scores:
     """Score a set at the model's length. ``classes`` are the names that the model trained on."""
-    series, scale = alignment.series, model.scale.numpy()
-    indices, means = series.class_indices(), alignment.means()
+    series, scale = alignment.series, model.scale.cpu().numpy()
+    indices, means = class_numbers(series), alignment.means()
     stages = {"before": alignment.before, "after": alignment.after}
     # A warp can lower the variance by squeezing away what differs. Warping the mean back onto each
     # series, whose every step then counts, cannot be helped that way.
@@ -74,16 +91,16 @@ def score(model: Aligner, classes: Sequence[str], alignment: Alignment) -> Score
 
     variance = {name: error(x, means[i, indices]) for i, (name, x) in enumerate(stages.items())}
     fit = {"before": variance["before"], "after": error(alignment.before, np.array(restored))}
-    scores = {"variance": variance, "fit_error": fit}
-    if len(classes) > 1 and series.labels:
-        if unknown := sorted(set(series.labels) - set(classes)):
+    scores: Scores = {"variance": variance, "fit_error": fit}
+    if len(classes) > 1 and series.classes:
+        if unknown := sorted(set(series.classes) - set(classes)):
             raise InputError(
                 f"expected the classes of training ({', '.join(classes[:10])}), got "
                 f"{unknown[0]!r}; correct it, or pass --label-column none"
             )
         scores["accuracy"] = {}
-        for (name, x), centroids in zip(stages.items(), model.centroids.numpy(), strict=True):
+        for (name, x), centroids in zip(stages.items(), model.centroids.cpu().numpy(), strict=True):
             flat = [(values / scale).reshape(len(values), -1) for values in (x, centroids)]
             nearest = np.array(classes)[cdist(*flat).argmin(1)]
-            scores["accuracy"][name] = float(np.mean(nearest == np.array(series.labels)))
+            scores["accuracy"][name] = float(np.mean(nearest == np.array(series.classes)))
     return scores

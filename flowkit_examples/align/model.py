@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ _MAX_SLOPE = 4.0  # A cell stretches time by at most e to this power, so warps s
 _SHIFT_COST = 0.02  # A shift distorts nothing, so it costs far less than a stretch.
 _TEMPLATE_GAIN = 5.0  # Adam's steps suit the network, and are too small for the templates.
 _JITTER_MODES = 4
+_OF_THE_LOOP = ("steps", "batch_size", "learning_rate")
 _FIRST_BLUR = 0.08  # As a share of the duration.
 
 
@@ -48,6 +50,7 @@ class Aligner(nn.Module):
         jitter: The strength of the random warps that vary the series in training.
         passes: How often ``forward`` runs the network, each time on the last result. The warps
             compose, so the series is resampled once. Training uses one pass.
+        misfit: With ``"variance"``, the first term is :math:`d_y`, as in the paper of 2019.
 
     Attributes:
         centroids: Each class's mean in training before and after alignment, ``(2, classes, C, L)``.
@@ -74,10 +77,11 @@ class Aligner(nn.Module):
         separation: float = 0.1,
         jitter: float = 0.15,
         passes: int = 1,
+        misfit: Literal["inverse", "variance"] = "inverse",
     ) -> None:
         super().__init__()
         self.channels, self.length, self.cells = channels, length, cells
-        self.fixed_ends, self.stiffness = fixed_ends, stiffness
+        self.fixed_ends, self.stiffness, self.misfit = fixed_ends, stiffness, misfit
         self.separation, self.jitter, self.passes = separation, jitter, passes
         self.family = CPAB((cells,), zero_boundary=fixed_ends)
         self.localizer = _localizer(channels, cells + 1)
@@ -127,8 +131,11 @@ class Aligner(nn.Module):
         motion = self._motion(x)
         t = self._warps(motion.nan_to_num())  # The roughness keeps a NaN, for the loop to name.
         templates = _TEMPLATE_GAIN * self.templates
-        blur = _FIRST_BLUR * max(1 - 2 * progress, 0)
-        misfit = _misfit(warp(templates[classes], t.inv), x, blur)
+        if self.misfit == "variance":
+            misfit = _misfit(templates[classes], warp(x, t), 0)
+        else:
+            blur = _FIRST_BLUR * max(1 - 2 * progress, 0)
+            misfit = _misfit(warp(templates[classes], t.inv), x, blur)
         roughness = motion[:, 1:].square().mean(1) + _SHIFT_COST * motion[:, 0].square()
         total = misfit + self.stiffness * roughness
         if len(templates) == 1:
@@ -160,8 +167,8 @@ class Aligner(nn.Module):
         if not self.jitter:
             return x
         noise = x.new_empty(len(x), 1 + _JITTER_MODES).normal_(generator=generator)
-        modes = torch.arange(1, 1 + _JITTER_MODES).to(x)[:, None]
-        places = (torch.arange(self.cells).to(x) + 0.5) / self.cells
+        modes = torch.arange(1, 1 + _JITTER_MODES, dtype=x.dtype, device=x.device)[:, None]
+        places = (torch.arange(self.cells, dtype=x.dtype, device=x.device) + 0.5) / self.cells
         slopes = (noise[:, 1:, None] * torch.cos(math.pi * modes * places) / modes).sum(1)
         return warp(x, self._warps(self.jitter * torch.cat([0.3 * noise[:, :1], slopes], 1)))
 
@@ -171,7 +178,7 @@ def _misfit(fitted: Tensor, x: Tensor, blur: float) -> Tensor:
     width = blur * x.shape[2]
     if width < 0.3:
         return (fitted - x).square().mean((1, 2))
-    steps = torch.arange(x.shape[2]).to(x)
+    steps = torch.arange(x.shape[2], dtype=x.dtype, device=x.device)
     kernel = (-0.5 * ((steps[:, None] - steps) / width).square()).softmax(0)
     residual, smooth = (torch.stack([fitted - x, x]) @ kernel).to(x.dtype)
     # Blurring flattens the signal, which would otherwise leave the stiffness to rule.
@@ -201,6 +208,11 @@ def _localizer(channels: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * _VIEW // 8, 64), nn.ReLU(), last)
 
 
+def build(config: dict[str, Any]) -> Aligner:
+    """Make the untrained model from a run's stored recipe."""
+    return Aligner(**{name: value for name, value in config.items() if name not in _OF_THE_LOOP})
+
+
 def load(run_folder: str | Path) -> Aligner:
     """Load a finished run of ``flowkit-align train``, on the CPU and in eval mode.
 
@@ -209,4 +221,4 @@ def load(run_folder: str | Path) -> Aligner:
         >>> aligned.shape, t.batch_size
         (torch.Size([4, 1, 16]), 4)
     """
-    return RunFolder(run_folder, APPLICATION).load_model(lambda config: Aligner(**config))
+    return RunFolder(run_folder, APPLICATION).load_model(build)

@@ -1,17 +1,16 @@
-"""A run's pictures and its report."""
+"""A finished run's tables and pictures, for ``report.html``."""
 
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from flowkit_examples import files
-from flowkit_examples.align.evaluation import Alignment, Scores
-from flowkit_examples.training.pictures import save_figure
-from flowkit_examples.training.report import Report
-
-HISTORY = "history.png"
+from flowkit_examples.align.data import Data, class_names, class_numbers, summary
+from flowkit_examples.align.evaluation import Alignment, align
+from flowkit_examples.align.model import Aligner
+from flowkit_examples.training.driver import Scores
+from flowkit_examples.training.report import Report, Table
 
 _CLASSES, _CHANNELS, _LINES = 6, 3, 30
 _SCORES = {
@@ -21,48 +20,30 @@ _SCORES = {
 }
 
 
-def score_rows(scores: Scores) -> list[list[object]]:
-    rows: list[list[object]] = [[_SCORES[name], *pair.values()] for name, pair in scores.items()]
-    return [["score", "before", "after"], *rows]
-
-
-def write_report(out: Path, run: Path, about: str, alignment: Alignment, scores: Scores) -> None:
-    """Write ``metrics.json``, the pictures and ``report.html`` into ``out``."""
-    series = alignment.series
-    files.write_json(out / "metrics.json", {"data": about, "series": len(series), **scores})
-    report = Report("Time-series alignment", f"{about}: {series.summary()}.")
-    report.table(
-        "Scores",
+def score_tables(scores: Scores) -> Iterator[Table]:
+    caption = (
         "Errors are shares of each channel's variance in training. The class mean's error is taken "
         "on each series' own time axis, so squeezing a peak away cannot lower it."
-        + " The centroids are the training classes' means."
-        * ("accuracy" in scores),
-        score_rows(scores),
-    )
+    ) + " The centroids are the training classes' means." * ("accuracy" in scores)
+    rows = [[title, *scores[name].values()] for name, title in _SCORES.items() if name in scores]
+    yield f"Scores on {scores['data']}", caption, [["score", "before", "after"], *rows]
+
+
+def add_pictures(report: Report, model: Aligner, data: Data, scores: Scores) -> None:
+    series, alignment = data.test, align(model, data.test)
+    report.title, report.summary = "Time-series alignment", f"{data.about}: {summary(series)}."
     shown = f"Thin lines are up to {_LINES} series, and the black line is the mean of all."
-    if len(series.classes) > _CLASSES:
-        shown += f" These are the first {_CLASSES} classes."
-    for channel in range(min(series.channels, _CHANNELS)):
-        path = out / f"channel-{channel + 1}.png"
-        save_figure(path, plot_series(alignment, channel))
-        which = f": channel {channel + 1} of {series.channels}" * (series.channels > 1)
-        report.picture(f"Series and their means{which}", shown, path)
-    save_figure(out / "warps.png", _plot_warps(alignment))
+    shown += f" These are the first {_CLASSES} classes." * (len(class_names(series)) > _CLASSES)
+    names = series.channels or [f"channel {index + 1}" for index in range(model.channels)]
+    for index, name in enumerate(names[:_CHANNELS]):
+        heading = "Series and their means" + f": {name}" * (len(names) > 1)
+        report.picture(f"channel-{index + 1}.png", heading, shown, plot_series(alignment, index))
     caption = "How far ahead in the original series each aligned step was taken from."
-    report.picture("Warps", caption, out / "warps.png")
-    moved = abs(_displacements(alignment)).mean(1)
-    labels = series.labels or [""] * len(series)
-    report.table(
-        "Most warped",
-        "The series whose steps moved furthest on average. Look here for outliers.",
-        [
-            ["series", "class" * bool(series.labels), "steps moved"],
-            *([series.names[i], labels[i], float(moved[i])] for i in np.argsort(-moved)[:5]),
-        ],
-    )
-    if (run / HISTORY).is_file():
-        report.picture("Training", "Each term of the loss, before its weight.", run / HISTORY)
-    report.write(out / "report.html")
+    report.picture("warps.png", "Warps", caption, _plot_warps(alignment))
+    moved, classes = abs(_displacements(alignment)).mean(1), series.classes
+    rows = [[series.names[i], classes and classes[i], moved[i]] for i in np.argsort(-moved)[:5]]
+    caption = "The series whose steps moved furthest on average. Look here for outliers."
+    report.table("Most warped", caption, [["series", classes and "class", "steps moved"], *rows])
 
 
 def plot_series(alignment: Alignment, channel: int) -> Figure:
@@ -100,9 +81,8 @@ def _displacements(alignment: Alignment) -> np.ndarray:
 
 def _groups(alignment: Alignment) -> list[tuple[str, np.ndarray]]:
     """Return the first classes' titles, each with the rows to draw."""
-    series = alignment.series
-    titles = [f"class {name[:20]}" if name.isdecimal() else name[:24] for name in series.classes]
-    indices = series.class_indices()
+    names, indices = class_names(alignment.series), class_numbers(alignment.series)
+    titles = [f"class {name[:20]}" if name.isdecimal() else name[:24] for name in names]
     return [
         (title, np.flatnonzero(indices == index)[:_LINES])
         for index, title in enumerate(titles[:_CLASSES] or ["all series"])

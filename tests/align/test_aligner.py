@@ -6,9 +6,9 @@ import torch
 from sklearn.neighbors import NearestCentroid
 
 from flowkit_examples.align import Aligner
-from flowkit_examples.align.beats import make_beats
-from flowkit_examples.align.evaluation import Alignment, align, score, set_centroids
-from flowkit_examples.align.series import Series
+from flowkit_examples.align.data import class_names, make_beats, resampled, select, summary
+from flowkit_examples.align.evaluation import Alignment, align, align_each, score
+from flowkit_examples.data.read.series import SeriesSet
 
 
 def randomised(*arguments, **options):
@@ -66,6 +66,38 @@ def test_the_loss_at_the_identity_has_a_closed_form():
     assert loss.total.item() == pytest.approx(4 + 0.1 * np.log(1 + 4**3))
 
 
+@torch.no_grad()
+def test_the_papers_misfit_is_the_variance_of_the_aligned_series():
+    model, series = randomised(1, 30, jitter=0, misfit="variance"), torch.randn(5, 1, 30)
+    aligned, _ = model(series)
+    model.templates[0] = aligned.mean(0) / 5
+    misfit = model.loss(series, torch.zeros(5, dtype=torch.long), progress=0.0).terms["misfit"]
+    torch.testing.assert_close(misfit.mean(), aligned.var(0, correction=0).mean())
+
+
+def test_a_series_is_aligned_alike_in_any_company():
+    model, rng = randomised(2, 30), np.random.default_rng(0)
+    values = [rng.normal(size=(2, length)) for length in (30, 9, 300, 30)]
+    values[3] *= 1000
+    series = SeriesSet(list("abcd"), values)
+    for row, together in enumerate(zip(*align_each(model, series), strict=True)):
+        for part, (alone,) in zip(together, align_each(model, select(series, [row])), strict=True):
+            assert part.shape[-1] == values[row].shape[1]
+            np.testing.assert_allclose(part, alone, atol=1e-4 * abs(alone).max())
+
+
+def test_a_gap_is_bridged_and_counted():
+    series = SeriesSet(["a", "b"], [np.array([[0.5, np.nan, 2.5, 3.5, 4.5]]), np.ones((1, 7))])
+    assert resampled(series.values, 5)[0, 0].tolist() == [0.5, 1.5, 2.5, 3.5, 4.5]
+    assert "5 to 7 steps, 1 channel, no labels, 1 missing" in summary(series)
+
+
+def test_shortening_keeps_a_narrow_peak():
+    spike = np.zeros((1, 1001))
+    spike[0, 505] = 1
+    assert resampled([spike], 101).max() > 0.05
+
+
 @pytest.mark.parametrize("progress", [0.0, 1.0])
 def test_a_batch_costs_the_mean_of_its_series(progress):
     model, series, classes = (
@@ -92,16 +124,16 @@ def test_constant_series_have_finite_gradients(bfloat16):
 def test_accuracy_agrees_with_scikit_learn():
     model, train, test = randomised(1, 128, 3), make_beats(30, 0), make_beats(60, 1)
     seen, new = align(model, train, 128), align(model, test, 128)
-    set_centroids(model, train)
-    for stage, accuracy in score(model, train.classes, new)["accuracy"].items():
-        judge = NearestCentroid().fit(getattr(seen, stage)[:, 0], train.labels)
-        assert accuracy == pytest.approx(judge.score(getattr(new, stage)[:, 0], test.labels))
+    model.centroids.copy_(torch.from_numpy(seen.means()))
+    for stage, accuracy in score(model, class_names(train), new)["accuracy"].items():
+        judge = NearestCentroid().fit(getattr(seen, stage)[:, 0], train.classes)
+        assert accuracy == pytest.approx(judge.score(getattr(new, stage)[:, 0], test.classes))
 
 
 def test_squeezing_peaks_away_lowers_the_variance_but_not_the_fit_error():
     before = np.array([[[0, 1.0, 0, 0, 0]], [[0, 0, 0, 1.0, 0]]])
     sources = np.array([[0, 0.5, 0.6, 0.75, 1], [0, 0.25, 0.4, 0.5, 1]])
-    squeezed = Alignment(Series(["a", "b"], list(before)), before, before * 0, sources)
+    squeezed = Alignment(SeriesSet(["a", "b"], list(before)), before, before * 0, sources)
     assert score(Aligner(1, 5), [], squeezed) == {
         "variance": {"before": 0.1, "after": 0},
         "fit_error": {"before": 0.1, "after": 0.2},

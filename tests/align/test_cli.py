@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from flowkit_examples import align
-from flowkit_examples.align import training
 from flowkit_examples.align.cli import main
-from flowkit_examples.align.sources import Source
+from flowkit_examples.data.read.series import read_series
 from flowkit_examples.files import write_csv
 
 GRID = np.linspace(0, 1, 40)
@@ -23,14 +22,32 @@ def bumps(centres):
     return np.exp(-(((GRID - np.asarray(centres)[:, None]) / 0.06) ** 2))
 
 
+def stored(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())
+
+
+@pytest.fixture(autouse=True, scope="module")
+def blank_plots():
+    """Drawing takes longer than all the rest. The stored runs' test draws in earnest."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("matplotlib.figure.Figure.draw", lambda *_: None)
+        yield
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    monkeypatch.setattr("flowkit_examples.training.pictures.plot_history", lambda *_: None)
+    monkeypatch.setattr("flowkit_examples.training.pictures.save_figure", lambda *_: None)
+    monkeypatch.setattr("flowkit_examples.training.report.Report.picture", lambda *_: None)
+    monkeypatch.setattr("flowkit_examples.align.report.plot_series", lambda *_: None)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A run on unlabelled pairs of channels: a bump somewhere, and its negative in other units."""
-    path = tmp_path_factory.mktemp("align")
-    series = bumps(np.linspace(0.3, 0.7, 24))
-    np.save(path / "train.npy", np.stack([series, -100 * series], 1))
-    run("train", "--data", path / "train.npy", "--out", path / "run", "--steps", 150)
-    return path / "run"
+    path, series = tmp_path_factory.mktemp("align") / "run", bumps(np.linspace(0.3, 0.7, 24))
+    align.train(np.stack([series, -100 * series], 1), out=path, steps=120)
+    return path
 
 
 @pytest.fixture
@@ -60,14 +77,30 @@ def test_new_peaks_line_up_and_the_warps_say_where_they_were(folder, tmp_path):
     np.testing.assert_allclose(loaded.detach(), aligned, atol=1e-3)
 
     run("apply", folder, "--data", tmp_path / "new.npy", "--out", tmp_path / "out.csv")
-    np.testing.assert_array_equal(Source().read(str(tmp_path / "out.csv")).values, aligned)
-    np.testing.assert_array_equal(
-        Source().read(str(tmp_path / "out-warps.csv")).values, warps[:, None]
-    )
+    np.testing.assert_array_equal(read_series(tmp_path / "out.csv").values, aligned)
+    np.testing.assert_array_equal(read_series(tmp_path / "out-warps.csv").values, warps[:, None])
+
+
+def test_ragged_series_keep_their_lengths_unless_one_is_asked_for(folder, tmp_path):
+    lengths, data = [8, 4000, 9], tmp_path / "ragged"
+    data.mkdir()
+    for index, length in enumerate(lengths):
+        np.save(data / f"{index}.npy", np.linspace([0, 0], [1, -100], length))
+    run("apply", folder, "--data", data, "--out", tmp_path / "own.npz")
+    with np.load(tmp_path / "own.npz") as result:
+        assert np.diff(result["offsets"]).tolist() == lengths
+        last = np.repeat(lengths, lengths) - 1  # A ramp's value tells which step it was.
+        expected = np.clip(result["warps"] / last, 0, 1)
+        np.testing.assert_allclose(result["aligned"][0], expected, atol=1e-6)
+    run("apply", folder, "--data", data, "--out", tmp_path / "own.csv")
+    assert len((tmp_path / "own.csv").read_text().splitlines()) == 1 + sum(lengths)
+    run("apply", folder, "--data", data, "--out", tmp_path / "one.npz", "--length", 12)
+    with np.load(tmp_path / "one.npz") as result:
+        assert result["aligned"].shape == (3, 2, 12)
 
 
 def test_evaluate_repeats_the_scores_of_training(folder, capsys):
-    scores = json.loads((folder / "metrics.json").read_text())
+    scores = stored(folder, "metrics")
     assert scores["fit_error"]["after"] < 0.1 * scores["fit_error"]["before"]
     run("evaluate", folder)
     assert f"{scores['variance']['after']:.4g}" in capsys.readouterr().out
@@ -81,14 +114,28 @@ def test_names_stay_text(table, tmp_path):
     run("apply", tmp_path / "run", "--data", table, "--out", tmp_path / "out.csv")
     with (tmp_path / "out.csv").open() as file:
         assert [row[0] for row in csv.reader(file)] == ["name", NAMES[0], "'=1+1", "c", "d"]
-    assert Source().read(str(tmp_path / "out.csv")).names == NAMES
+    assert read_series(tmp_path / "out.csv").names == NAMES
 
 
-def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("flowkit_examples.align.cli._evaluate", lambda *_: None)
-    monkeypatch.setattr("flowkit_examples.align.cli.save_figure", lambda *_: None)
-    run("train", "--out", tmp_path / "whole", "--steps", 6)
-    loss = training.Aligner.loss
+def test_held_out_series_are_scored_and_never_learned(tmp_path, no_report, capsys):
+    series = [*bumps(np.linspace(0.3, 0.7, 4)), *np.full((3, 40), 1000.0)]
+    sides = ["train"] * 4 + ["validation", "test", "test"]
+    options = {"labels": list("ababbab"), "split": sides, "preset": "paper", "steps": 2}
+    model = align.train(series, out=tmp_path, stiffness=0.5, **options)
+    assert (model.misfit, model.jitter, model.stiffness) == ("variance", 0, 0.5)
+    assert model.centre.item() == pytest.approx(np.mean(series[:4]))
+    np.testing.assert_allclose(model.centroids[0, 1, 0], (series[1] + series[3]) / 2, atol=1e-6)
+    assert "validation_loss" in (tmp_path / "history.csv").read_text()
+    assert stored(tmp_path, "metrics")["series"] == 2
+    capsys.readouterr()
+    run("evaluate", tmp_path)
+    assert "Read 2 series" in capsys.readouterr().out
+
+
+def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path, monkeypatch, no_report):
+    flags = "--steps", 4, "--held-out", 0.2
+    run("train", "--out", tmp_path / "whole", *flags)
+    loss = align.Aligner.loss
 
     def failing(self, *batch, progress, **context):
         if progress >= 0.5:
@@ -96,29 +143,46 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path, monkeypatch):
         return loss(self, *batch, progress=progress, **context)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(training.Aligner, "loss", failing)
-        run("train", "--out", tmp_path / "broken", "--steps", 6, "--checkpoint-seconds", 0)
+        patch.setattr(align.Aligner, "loss", failing)
+        run("train", "--out", tmp_path / "broken", *flags, "--checkpoint-seconds", 0)
     run("train", "--out", tmp_path / "broken", "--resume")
     states = [align.load(tmp_path / name).state_dict() for name in ("whole", "broken")]
     torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert stored(tmp_path / "broken", "metrics")["data"] == "beats (held out)"
+
+
+def test_a_ucr_set_is_scored_on_its_test_split(real_data, tmp_path, no_report, capsys):
+    align.train(real_data / "ucr/GunPoint", out=tmp_path, steps=1)
+    assert "50 series of 150 steps, 1 channel, 2 classes" in capsys.readouterr().out
+    assert stored(tmp_path, "metrics")["accuracy"]["before"] == pytest.approx(113 / 150)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("train --data absent.csv", "found none"),
+        ("train --data short.npy", "at least 4 values in each channel, got 3 in series 0"),
+        ("train --data huge.npy", "values below 1e+30"),
         ("train --cells 1", "--cells to be at least 2"),
         ("train --stiffness nan", "--stiffness to be 0 or more"),
+        ("train --held-out 1", "--held-out from 0 to under 1"),
         ("train --data table.csv --label-column name", "two series of one class"),
+        ("train --data table.csv --split sides.csv", "every class, got none of '-up'"),
         ("train --out RUN", "--resume"),
         ("evaluate absent", "expected a run folder"),
         ("evaluate RUN --data table.csv", "expected 2 channels"),
         ("apply RUN --data table.csv --out table.csv", "--overwrite"),
         ("apply RUN --data table.csv --out x.png", "end in .csv or .npz"),
+        ("apply RUN --length 1", "--length to be at least 4"),
+        ("apply RUN --length 1000000000", "at most 100,000,000 values"),
     ],
 )
 def test_a_mistake_gets_one_line(folder, table, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(table.parent)
+    np.save("short.npy", np.ones((2, 3)))
+    np.save("huge.npy", np.full((2, 5), 1e35))
+    sides = zip(NAMES, ["train", "train", "test", "test"], strict=True)
+    write_csv(table.with_name("sides.csv"), [("name", "side"), *sides])
     with pytest.raises(SystemExit) as stop:
         run(*(folder if word == "RUN" else word for word in arguments.split()))
     (line,) = capsys.readouterr().err.splitlines()
