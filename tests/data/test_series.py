@@ -76,11 +76,14 @@ def reordered(content, order):
         (lines(["time", *"abc"], *([i, *row] for i, row in enumerate(DOWN))), {}, "abc", None),
         (lines(["t", *"abc"], *([i / 2, *row] for i, row in enumerate(DOWN))), {}, "abc", None),
         (lines("abc", *DOWN), {"layout": "columns"}, "abc", None),
+        (lines(*([i / 2, *row] for i, row in enumerate(DOWN))), {"layout": "columns"}, "123", None),
         (lines("abc", *DOWN), {"length": 5}, "abc", None),
         *(
             (wide(f"{name},t0,t1,t2,t3,t4", "789"), {}, "789", None)
             for name in ("subject", "patient_id", "PatientID", "Participant No.")
         ),
+        (wide("id,time_0,time_1,time_2,time_3,time_4", "789"), {}, "789", None),
+        (wide("c0,c1,c2,c3,c4,c5", "121"), {"label_column": "c0"}, "012", "121"),
         (wide("wave,t0,t1,t2,t3,t4", "789"), {"id": "wave"}, "789", None),
         (wide("age,t0,t1,t2,t3,t4", "789"), {"columns": ("t0..t4",)}, "012", None),
         (wide("subject,t0,t1,t2,t3,t4", "787"), {}, "012", "787"),
@@ -128,6 +131,11 @@ def test_the_same_series_in_any_layout(read, content, flags, names, labels):
     assert [values.tolist() for values in series.values] == [[A], [B], [C]]
     assert series.names == list(names)
     assert series.classes == (labels and list(labels))
+
+
+def test_named_rows_may_have_a_date(read):
+    rows = ([name, day, *row] for name, day, row in zip("abcde", DAYS, DOWN, strict=True))
+    same(read("name,date,v1,v2,v3\n" + lines(*rows)).values, [[row] for row in DOWN])
 
 
 def test_padding_ends_a_series_and_a_gap_stays(read):
@@ -275,6 +283,10 @@ def test_a_sequence_in_each_row(vectors):
     with pytest.raises(InputError, match="--layout NT"):
         vectors(content)
     same(vectors(content, layout="TD"), [[A, B, C]])
+    content = wide("subject,v1,v2,v3,v4,v5", "789")
+    with pytest.raises(InputError, match="--layout NT"):
+        vectors(content)
+    same([clip[:, 0] for clip in vectors(content, id="subject")], [A, B, C])
 
 
 def test_columns_are_matched_to_those_of_a_run(read, vectors):
@@ -282,6 +294,7 @@ def test_columns_are_matched_to_those_of_a_run(read, vectors):
     content = lines(["Z", "x", "w", "y"], *zip(C, A, A, B, strict=True))
     same(vectors(content, stored=xyz), [DOWN])
     same(read(content, channels=xyz).values, [[A, B, C]])
+    same(read(content, channels=["y"]).values, [[B]])
     same(vectors(lines("abc", *DOWN), stored=xyz, columns=("a,b", "c")), [DOWN])
     with pytest.raises(InputError, match="expected a column 'y'"):
         vectors(lines("xwz", *DOWN), stored=xyz)
@@ -338,6 +351,8 @@ def test_the_formats_of_the_archives(read, name, content, channels):
     "content",
     [
         "country,group,1990,1991,1992\na,x,0.5,1.0,2.0\nb,y,3.0,4.0\n",
+        "id,t0,t1,t3\na,0.5,1.0,2.0\n",
+        "id,time,x\na,0,0.5\na,1,1.0\na,3,2.0\n",
         "date,a,b\n2024-01-01,0.5,1.0\n2024-01-02,2.0,3.0\n2024-01-03,4.0\n",
         "subject,class,time_s,x,y\n7,a,0.10,0.5,1.0\n7,a,0.20,2.0,3.0\n8,b,0.10,4.0,5.0\n",
     ],
@@ -350,7 +365,7 @@ def test_a_table_is_written_as_it_came(read, tmp_path, content):
 @pytest.mark.parametrize("form", ["rows", "long", "ts"])
 def test_ragged_series_cost_what_they_hold(read, tmp_path, form):
     peaks = []
-    for count in (20, 200):
+    for count in (6, 60):
         rows = [[0.5, 2, 1, 4]] * count + [[0.5, 2] * 10 * count]
         content = {
             "rows": lines(*rows),

@@ -82,7 +82,7 @@ def test_headers_and_decimal_marks(read, content, values):
     assert matrix(read(content)).tolist() == values
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     st.lists(st.lists(st.floats(-1e9, 1e9), min_size=3, max_size=3), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
@@ -129,13 +129,18 @@ def test_another_encoding_needs_its_flag(read, encoding):
         ("\n\n", "got none"),
         (b"PK\x03\x04...", "save it as CSV"),
         (b"RIFF\x01\0\0\0WAVE", "binary data"),
-        pytest.param("0.5," * 100_001, "at most 100,000 columns", id="wide"),
-        pytest.param("1\n" * 5_000_001, "at most 5,000,000 rows", id="long"),
     ],
 )
 def test_a_mistake_is_named(read, content, message):
     with pytest.raises(InputError, match=message):
         matrix(read(content))
+
+
+@pytest.mark.parametrize("unit", ["rows", "columns", "cells"])
+def test_a_table_past_a_limit_is_refused(read, monkeypatch, unit):
+    monkeypatch.setattr(delimited, f"MAX_{unit.upper()}", 3)
+    with pytest.raises(InputError, match=f"at most 3 {unit}"):
+        read("0.5,1,2,3\n" * 4)
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):

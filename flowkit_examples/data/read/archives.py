@@ -47,6 +47,8 @@ def read_archive(
         raise InputError(f"{path}: expected series after a line @data, got none; check the file")
     if suffix(path) == ".arff":
         return _arff(path, head, body, flags, form, notes, asked)
+    if flags.id or flags.columns:
+        notes.append("a .ts file has no columns, so --id and --columns are not used")
     tags = {words[0]: words[1:] for words in (line.lower().split() for line in head)}
     stamped, classed, scored = (
         tags.get(tag, [])[:1] == ["true"] for tag in ("@timestamps", "@classlabel", "@targetlabel")

@@ -16,7 +16,7 @@ _CLOCK = re.compile(rf"(date|time|date ?time|timestamp|(time )?elapsed( time)?){
 _PERHAPS = re.compile(
     rf"(t|ts|ms|millis|secs?|seconds|minutes|hours|days|week|quarter|epoch|tick|clock){_UNIT}"
     r"|(time ?)?(step|frame|point)( ?(id|idx|index|no|nr|num|number))?"
-    r"|(.* )?(time|timestamp|date)( .*)?"
+    r"|(\D* )?(time|timestamp|date)( \D*)?"
 )
 _SECONDS = {"year": 31_557_600, "month": 2_629_800, "day": 86_400, "hour": 3600, "minute": 60}
 _SECONDS |= {"second": 1, "time of day": 1}
@@ -65,7 +65,7 @@ def is_clock(table: Table, column: int, series: np.ndarray) -> bool:
     times = table.vector(column)
     if name in _SECONDS:
         return not (times % 1 > 0).any() or rises_evenly(times[:4])
-    steps = pd.Series(times).groupby(series).diff().dropna()
+    steps = _moves(times, series).dropna()
     ordered = len(steps) > 1 and (steps.min() >= 0 or steps.max() < 0) and steps.median() != 0
     shuffled = len(steps) > 2 and not np.isnan(times).any() and _steps(times, series).flaw == _EVEN
     return bool(ordered or shuffled or (len(times) > 3 and rises_evenly(times[:4])))
@@ -123,7 +123,7 @@ def _instants(table: Table, column: int) -> list[np.ndarray]:
             dates = _seconds(cells, _COMPACT[len(cells[0])])
             if not np.isnan(dates).any() and len(set(map(len, cells))) == 1:
                 return [dates[codes]]
-        return [table.vector(column)]
+        return [np.where(abs(times := table.vector(column)) < 1e30, times, np.nan)]
     orders = ["ymd"]
     if first := _YEAR_LAST.match(cells[0]):
         orders = ["dmy"] if first[2] == "." else ["dmy", "mdy", *["ymd"] * (len(first[4]) == 2)]
@@ -177,36 +177,42 @@ def _best(
                 int(differ.argmax()), columns[0], "cannot tell day from month", remedy
             )
     if len(columns) == 1 and (period := _PERIODS.get(_unit(table, columns[0]))):
-        back = pd.Series(ways[0]).groupby(series).diff() < 0
+        back = (moves := _moves(ways[0], series)) < 0
         around = _steps(ways[0] + period * back.groupby(series).cumsum().to_numpy(), series)
         # Midnight or a new year has passed, if the clock is steadier so or only jumps right round.
-        jumps = pd.Series(ways[0]).groupby(series).diff()[back] < -0.75 * period
+        jumps = moves[back] < -0.75 * period
         if back.any() and 2 * back.sum() < len(back) and (around.flaw == _EVEN or jumps.all()):
             best = around if around.flaw <= best.flaw else best
     return best._replace(columns=columns)
 
 
+def _moves(times: np.ndarray, series: np.ndarray) -> pd.Series:
+    """Return the time since the row before in the same series."""
+    return pd.Series(times).groupby(series).diff()
+
+
 def _count(series: np.ndarray) -> np.ndarray:
-    return pd.Series(series).groupby(series).cumcount().to_numpy()
+    sizes, order = np.bincount(series), series.argsort(kind="stable")
+    return (np.arange(len(series)) - np.repeat(sizes.cumsum() - sizes, sizes))[order.argsort()]
 
 
 def _steps(times: np.ndarray, series: np.ndarray) -> Steps:
-    order = np.lexsort((times, series))
-    groups = series[order]
-    steps = pd.Series(times[order]).groupby(groups).diff()
+    # This runs for each file of a folder, and pandas' groupby would take most of the time.
+    order, sizes = np.lexsort((times, series)), np.bincount(series)
+    groups, starts = series[order], sizes.cumsum() - sizes
+    steps = np.diff(times[order], prepend=np.nan)
+    steps[starts] = np.nan
     if (steps == 0).any():
-        row = int(order[(steps == 0).argmax()])
-        moves = pd.Series(times).groupby(series).diff()
+        row, moves = int(order[(steps == 0).argmax()]), _moves(times, series)
         counts = _count(series) if moves.min() >= 0 else _count(series[::-1])[::-1]
         return Steps(_RESTARTS if moves.min() < 0 < moves.max() else _REPEATS, counts, row)
-    usual = steps.groupby(groups).quantile(0.5, interpolation="lower").to_numpy()[groups]
+    median = steps[np.lexsort((steps, groups))][starts + np.maximum(sizes - 2, 0) // 2]
     # Months differ in length by a tenth, and clocks jitter.
-    usual = steps.where(abs(steps / usual - 1) < 0.12).groupby(groups).transform("mean")
-    ratios = (steps / usual).fillna(1).to_numpy()
+    near = abs(steps / median[groups] - 1) < 0.12
+    total, count = (np.bincount(groups, part) for part in (np.where(near, steps, 0), near))
+    ratios = np.nan_to_num(steps * count[groups] / total[groups], nan=1).clip(max=2**31)
     odd, jumps = abs(ratios - 1) >= 0.5, np.rint(ratios)
     on_grid = odd.any() and (abs(ratios - jumps) < 0.12 * jumps).all()
-    taken = pd.Series(jumps if on_grid else np.ones(len(jumps))).groupby(groups).cumsum()
-    of_row = np.empty(len(order), np.int64)
-    of_row[order] = np.minimum(taken - 1, 2**40)
+    taken = np.cumsum(jumps if on_grid else np.ones(len(jumps)), dtype=np.int64)
     flaw = _GAPS if on_grid else _UNEVEN if odd.any() else _EVEN
-    return Steps(flaw, of_row, int(order[odd.argmax()]))
+    return Steps(flaw, (taken - taken[starts][groups])[order.argsort()], int(order[odd.argmax()]))

@@ -51,7 +51,10 @@ class Roles:
     def axis(self) -> Axis:
         """The run of names that most of the values have, if there is one."""
         runs: dict[str, dict[int, str]] = defaultdict(dict)
+        others = set(np.unique(self.table.cells.column).tolist()) - set(self.values)
         for column, name in enumerate(self.table.header):
+            if column in others:
+                continue
             if is_instant(name):
                 runs["time"][column] = name
             elif _CALENDAR.fullmatch(name.lower()):
@@ -87,7 +90,7 @@ class Roles:
         for more in ([], *([other] for other in others), others[:2], others[:3]):
             if suffice(keys + more) and all(repeats(table, column) for column in more):
                 return keys + more
-        for column in self.values[:8]:
+        for column in self.values[:8] if len(self.values) > 1 else ():
             few = len(set(table.column(column))) <= 2 * np.bincount(times).max()
             if few and is_whole(table, column) and suffice([*keys, column]):
                 name = table.title(column)
@@ -120,7 +123,7 @@ def roles_of(table: Table, flags: TableFlags, wanted: Sequence[str]) -> Roles:
     series = _numbered(table, [table.column(column) for column in rough])
     clocks = [column for column in free if column in filled and is_clock(table, column, series)]
     ids = [column for column in dict.fromkeys(ids) if column not in clocks and column in filled]
-    counters = [c for c in named(_COUNTER)[:1] if table.header and c == 0 and _counts(table, c)]
+    counters = [c for c in named(_COUNTER)[:1] if table.header and c == 0 and counts(table, c)]
     others = {*taken, *labels, *ids, *clocks, *counters}
     values = chosen or [column for column in table.numeric if column not in others]
     if not values and not any(map(table.has, wanted)):
@@ -149,7 +152,8 @@ def _groups_rows(table: Table, column: int) -> bool:
     return repeats(table, column) and not is_instant(table.column(column)[0])
 
 
-def _counts(table: Table, column: int) -> bool:
+def counts(table: Table, column: int) -> bool:
+    """Tell whether a column starts with numbers that rise in even steps."""
     return len(table.rows) > 3 and rises_evenly(table.vector(column)[:4])
 
 

@@ -4,13 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal
 
 import numpy as np
 
 from flowkit_examples.data.flags import TableFlags
 from flowkit_examples.data.read.clocks import is_calendar, steps_of
-from flowkit_examples.data.read.columns import Roles, repeats, roles_of
+from flowkit_examples.data.read.columns import Roles, counts, repeats, roles_of
 from flowkit_examples.data.read.delimited import MAX_CELLS, check_limit
 from flowkit_examples.data.read.labels import classes_of
 from flowkit_examples.data.read.tables import LABEL, NAME, NONE, Table, listed, rises_evenly
@@ -40,19 +41,21 @@ class SeriesSet:
     """For each sequence of vectors, its columns of names and times, each with its header first."""
 
     def rows(self) -> Iterator[list[object]]:
-        """The set as a table in its own form. Short series are not padded."""
+        """The set as a table in its own form. Short series and skipped steps are not filled."""
         keys = list(zip(self.names, *([self.classes] if self.classes else []), strict=True))
         titles, width = self.titles[: len(keys[0])], len(self.values[0])
         lengths = np.array([values.shape[1] for values in self.values])
         times = self.times or [range(length) for length in lengths]
         longest = times[lengths.argmax()]
         if self.form == "rows" and width == 1:
-            yield [*titles, *(longest if self.times else (f"t{step}" for step in longest))]
-            yield from ([*key, *v[0].tolist()] for key, v in zip(keys, self.values, strict=True))
+            shown = [time != "" for time in longest]
+            yield [*titles, *compress(longest if self.times else (f"t{t}" for t in longest), shown)]
+            for key, values in zip(keys, self.values, strict=True):
+                yield [*key, *compress(values[0].tolist(), shown)]
         elif self.form == "columns" and width == 1:
             yield [self.titles[2], *self.names]
             reach = np.maximum.accumulate(lengths[::-1])
-            for step, time in enumerate(longest):
+            for step, time in ((step, time) for step, time in enumerate(longest) if time != ""):
                 left = self.values[: len(reach) - np.searchsorted(reach, step, "right")]
                 yield [time, *(float(v[0, step]) if step < v.shape[1] else "" for v in left)]
         else:
@@ -60,7 +63,7 @@ class SeriesSet:
             yield [*titles, self.titles[2], *channels]
             for key, own, values in zip(keys, times, self.values, strict=True):
                 steps = zip(own, values.T.tolist(), strict=True)
-                yield from ([*key, time, *row] for time, row in steps)
+                yield from ([*key, time, *row] for time, row in steps if time != "")
 
 
 def series_in(
@@ -86,9 +89,18 @@ def series_in(
     archived = bool(ARCHIVE_NAME.fullmatch(table.path.stem)) and not table.header
     if vectors:
         form = form or ("rows" if archived and table.path.suffix == ".tsv" else None)
-        form = form or ("long" if wanted or flags.time else _form_of_vectors(roles))
-    elif len(wanted) > 1:
+        form = form or ("long" if wanted or flags.time else _form_of_vectors(roles, flags))
+    elif len(wanted) > 1 or any(map(table.has, wanted)):
         form = form or "long"
+    bare = not (vectors or table.header or archived or flags.columns)
+    if (
+        bare
+        and roles.values[1:]
+        and roles.values[0] == 0
+        and counts(table, 0)
+        and not repeats(table, 0)
+    ):
+        del roles.values[0]  # It numbers the rows.
     if form in (None, "rows"):
         _describe_rows(roles, flags, length)
     form = form or _form(roles, flags, length)
@@ -122,12 +134,14 @@ def _two_clocks(roles: Roles) -> bool:
     return bool(roles.clocks) and roles.axis.timely and (dated or len(roles.axis.stem) > 1)
 
 
-def _form_of_vectors(roles: Roles) -> Form:
-    names = roles.ids or roles.words
-    if roles.axis.timely and not roles.clocks and names and not repeats(roles.table, names[0]):
+def _form_of_vectors(roles: Roles, flags: TableFlags) -> Form:
+    names = [] if roles.clocks else roles.ids or roles.words
+    unique = bool(names) and not repeats(roles.table, names[0])
+    if unique and (roles.axis.timely or flags.id):
         return "rows"
-    described = bool(names or roles.label is not None) and not roles.clocks
-    if _two_clocks(roles) or (roles.axis.timely and described):
+    described = names or (roles.label is not None and not roles.clocks)
+    owned = unique and roles.ids and roles.table.words[names[0]] != "id"  # An id may count steps.
+    if _two_clocks(roles) or (roles.axis.timely and described) or (roles.axis.times and owned):
         raise InputError(
             f"{roles.table.path}: each row may be a sequence or one step; pass --layout NT if it "
             "is a sequence, or --layout TD if it is a step"
@@ -148,7 +162,8 @@ def _form(roles: Roles, flags: TableFlags, length: int | None) -> Form:
     elif roles.clocks:
         if recurs or not described or length == height != width:
             return "columns"
-        if length == width or width >= height:
+        named = roles.ids and roles.ids[0] not in table.numeric and roles.axis.times
+        if length == width or width >= height or named:
             return "rows"
     elif recurs and height > width and not roles.axis.timely and length != width:
         if flags.id:
@@ -225,7 +240,7 @@ def _rows(roles: Roles, flags: TableFlags) -> SeriesSet:
             c for c in roles.words[-1:] if len(set(table.column(c))) > 1 and all(table.column(c))
         ]
         label = next((c for c in (*roles.ids, *last) if c != key and repeats(table, c)), None)
-    steps, times = np.arange(len(values)), [table.header[c] for c in values if table.header]
+    steps, times = np.arange(len(values)), [table.title(c) for c in values if table.header]
     if axis.times and not flags.columns:
         for column in (column for column in values if column not in axis.times):
             span = f"{table.title(min(axis.times))}..{table.title(max(axis.times))}"
@@ -234,7 +249,7 @@ def _rows(roles: Roles, flags: TableFlags) -> SeriesSet:
             )
             raise table.error(0, column, "cannot tell whether this column is a sample", remedy)
         values = list(axis.times)
-        steps, times = np.arange(len(values)), [table.header[column] for column in values]
+        steps, times = np.arange(len(values)), [*map(table.title, values)]
         if axis.timely and all(axis.times.values()) and flags.time != NONE:
             title = "hour" if axis.stem in ("h", "hr", "hour") else "of the header"
             cells = [[time] for time in axis.times.values()]

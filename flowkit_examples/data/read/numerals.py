@@ -1,6 +1,7 @@
 """Numbers as people and spreadsheets write them."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -32,6 +33,7 @@ def readings(cell: str) -> dict[str, float]:
     }
 
 
+@lru_cache(4096)  # The search for a header asks about each cell several times.
 def is_number(cell: str) -> bool:
     cell = cell.translate(_SIGNS)
     return any(grammar.fullmatch(cell) for grammar in _GRAMMARS.values())
