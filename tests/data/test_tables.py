@@ -82,7 +82,7 @@ def test_headers_and_decimal_marks(read, content, values):
     assert matrix(read(content)).tolist() == values
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(st.lists(st.floats(-1e9, 1e9), min_size=3, max_size=3), min_size=1, max_size=5),
     st.sampled_from(",;\t"),

@@ -136,7 +136,8 @@ def _plain(path: Path, cases: Sequence[_Case]) -> SeriesSet:
 
 def _stamped(path: Path, cases: Sequence[_Case], flags: TableFlags, notes: list[str]) -> SeriesSet:
     """Read pairs of a time and a value, as a long table."""
-    width, rows, lines = len(cases[0][1]), [], []
+    width, lines = len(cases[0][1]), []
+    rows: list[list[str]] = []
     for index, (line, parts, _) in enumerate(cases):
         steps: dict[str, list[str]] = {}
         for channel, part in enumerate(parts):

@@ -35,6 +35,7 @@ _TIME = re.compile(
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 _EVEN, _GAPS, _UNEVEN, _REPEATS, _RESTARTS = range(5)
+_Ways = dict[tuple[int, ...], list[np.ndarray]]
 _AS_THEY_STAND = "pass --time none to take the rows as they stand"
 
 
@@ -74,7 +75,9 @@ def is_clock(table: Table, column: int, series: np.ndarray) -> bool:
 def steps_of(table: Table, clocks: Sequence[int], series: np.ndarray, gaps: bool) -> Steps:
     """Order each series by the steadiest clock. Without ``gaps``, a skipped step is an error."""
     ways = {column: _instants(table, column) for column in clocks}
-    whole = {(c,): full for c in clocks if (full := [t for t in ways[c] if not np.isnan(t).any()])}
+    whole: _Ways = {
+        (c,): full for c in clocks if (full := [t for t in ways[c] if not np.isnan(t).any()])
+    }
     if not whole:
         for column in clocks:
             unread = min(map(np.isnan, ways[column]), key=np.sum)
@@ -142,9 +145,6 @@ def _iso(cell: str, order: str) -> str:
 def _seconds(dates: Sequence[str] | np.ndarray, spelling: str) -> np.ndarray:
     stamps = pd.to_datetime(list(dates), format=spelling, utc=True, errors="coerce")
     return (stamps - pd.Timestamp(0, tz="UTC")).total_seconds().to_numpy()
-
-
-_Ways = dict[tuple[int, ...], list[np.ndarray]]
 
 
 def _combined(table: Table, ways: _Ways) -> _Ways:

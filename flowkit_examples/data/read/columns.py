@@ -83,9 +83,10 @@ class Roles:
         others = [*keys[1:], *self.words[:8], *([] if self.label is None else [self.label])]
         times, keys = _numbered(table, [table.column(c) for c in self.clocks]), keys[:1]
 
+        last = len(times) - 1
+
         def suffice(columns: list[int]) -> bool:
-            cells = [times, *map(table.column, columns)]
-            return bool(_numbered(table, cells).max() == len(times) - 1)
+            return bool(_numbered(table, [times, *map(table.column, columns)]).max() == last)
 
         for more in ([], *([other] for other in others), others[:2], others[:3]):
             if suffice(keys + more) and all(repeats(table, column) for column in more):

@@ -32,7 +32,7 @@ class SeriesSet:
     """Each is ``(channels, length)``, with NaN in its gaps."""
     classes: list[str] | None = None
     channels: tuple[str, ...] = ()
-    times: list[Sequence[str]] | None = None
+    times: Sequence[Sequence[str]] | None = None
     """Each series' times as the file spells them. A step that the file skips has none."""
     form: Form = "rows"
     titles: tuple[str, str, str] = _TITLES
@@ -45,7 +45,7 @@ class SeriesSet:
         keys = list(zip(self.names, *([self.classes] if self.classes else []), strict=True))
         titles, width = self.titles[: len(keys[0])], len(self.values[0])
         lengths = np.array([values.shape[1] for values in self.values])
-        times = self.times or [range(length) for length in lengths]
+        times: Sequence[Sequence[object]] = self.times or [range(length) for length in lengths]
         longest = times[lengths.argmax()]
         if self.form == "rows" and width == 1:
             shown = [time != "" for time in longest]
@@ -328,7 +328,7 @@ def _steps(
         return result
     classes = np.array(classes_of(table, roles.label), object)
     firsts = np.unique(series, return_index=True)[1]
-    for row in np.flatnonzero(classes != classes[firsts][series]):
+    for row in np.flatnonzero(classes != classes[firsts][series]).tolist():
         start = firsts[series[row]]
         expected = f"expected {classes[start]!r} as on line {table.lines[start]}"
         remedy = f"give each series one class, or pass --label-column {NONE}"

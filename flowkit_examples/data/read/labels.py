@@ -140,7 +140,9 @@ def classes_of(table: Table, column: int, rows: Sequence[int] | None = None) -> 
     """Return some rows' class names. Whole numbers are spelled alike: 01 and 1.0 are both 1."""
     cells = pd.Series(table.column(column), dtype=object)
     cells = cells if rows is None else cells.iloc[list(rows)]
-    firsts = {row: " ".join(cell.split()) for row, cell in cells.drop_duplicates().items()}
+    codes, distinct = cells.factorize()
+    starts = cells.index[np.unique(codes, return_index=True)[1]].tolist()
+    firsts = {row: " ".join(cell.split()) for row, cell in zip(starts, distinct, strict=True)}
     numeric = not any(map(is_text, firsts.values()))
     spellings: dict[str, int] = {}
     for row, cell in firsts.items():
@@ -157,7 +159,7 @@ def classes_of(table: Table, column: int, rows: Sequence[int] | None = None) -> 
     elif numeric:
         values = _floats(table, column, list(firsts)).tolist()
         names = [repr(value + 0.0).removesuffix(".0") for value in values]
-    return [names[code] for code in cells.factorize()[0].tolist()]
+    return [names[code] for code in codes.tolist()]
 
 
 def _loosely(word: str) -> str:
