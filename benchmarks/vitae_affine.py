@@ -9,32 +9,34 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.pages import IMAGES, markdown, publish
-from benchmarks.vitae_runs import Scores, measure, stored
+from benchmarks.pages import IMAGES, Tables, markdown, publish_all
+from benchmarks.vitae_runs import PAGE, Scores, measure, missing, stored
 from flowkit_examples.training.pictures import save_figure
 from flowkit_examples.vitae.autoencoder import Autoencoder
-from flowkit_examples.vitae.datasets import ImageSet
+from flowkit_examples.vitae.data import ImageSet
 from flowkit_examples.vitae.evaluation import mean_elbo
-from flowkit_examples.vitae.training import Options
 
 FAMILIES = {"matrix": "AffineMatrix", "decomposed": "AffineDecomposed", "expm": "AffineExpm"}
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
-STEPS, BATCH_SIZE = 900, 64
+FLAGS = {"data": "mnist", "preset": "paper", "steps": 900, "batch_size": 64}
+RUNS = {
+    f"affine-{family}-{rate:g}": FLAGS | {"transform": family, "learning_rate": rate}
+    for family in FAMILIES
+    for rate in RATES
+}
 
 
 @torch.no_grad()
 def score(model: Autoencoder, data: ImageSet) -> Scores:
-    return {"elbo": mean_elbo(model, data, data.test)}
+    return {"elbo": mean_elbo(model, data, data.split.test)}
 
 
-def elbo(family: str, rate: float) -> float:
-    """Return the test ELBO, or NaN for a run that diverged."""
-    name = f"affine-{family}-{rate:g}"
-    options = Options(
-        data="mnist", transform=family, learning_rate=rate, steps=STEPS, batch_size=BATCH_SIZE
-    )
-    measure(name, options, score)
-    return stored(name).get("elbo", np.nan)
+def stored_elbos() -> dict[str, np.ndarray]:
+    """Each family's test ELBO at each rate, with NaN for a run that diverged."""
+    return {
+        title: np.array([stored(f"affine-{name}-{rate:g}").get("elbo", np.nan) for rate in RATES])
+        for name, title in FAMILIES.items()
+    }
 
 
 def plot(elbos: dict[str, np.ndarray]) -> Figure:
@@ -51,16 +53,16 @@ def plot(elbos: dict[str, np.ndarray]) -> Figure:
     return figure
 
 
-def main() -> None:
-    elbos = {title: np.array([elbo(name, r) for r in RATES]) for name, title in FAMILIES.items()}
+def tables() -> Tables:
     rows = [
         [title, *("diverged" if np.isnan(value) else f"{value:.1f}" for value in values)]
-        for title, values in elbos.items()
+        for title, values in stored_elbos().items()
     ]
-    table = markdown(["learning rate", *(f"{rate:g}" for rate in RATES)], rows)
-    publish("vitae-results.md", "affine", table)
-    save_figure(IMAGES / "vitae-affine.png", plot(elbos))
+    return {(PAGE, "affine"): markdown(["learning rate", *(f"{r:g}" for r in RATES)], rows)}
 
 
 if __name__ == "__main__":
-    main()
+    for name in missing(RUNS, __doc__):
+        measure(name, RUNS[name], score)
+    publish_all(tables())
+    save_figure(IMAGES / "vitae-affine.png", plot(stored_elbos()))

@@ -1,50 +1,64 @@
 """What the VITAE benchmarks share: runs that resume, each with its figures in one small file."""
 
+import argparse
 import dataclasses
-import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
-from benchmarks.pages import RESULTS
-from flowkit_examples import files
+from benchmarks import pages
 from flowkit_examples.errors import NotFiniteError
-from flowkit_examples.training.run import training_run
-from flowkit_examples.vitae.architecture import count_parameters
 from flowkit_examples.vitae.autoencoder import Autoencoder
-from flowkit_examples.vitae.datasets import ImageSet
-from flowkit_examples.vitae.training import Options, train
+from flowkit_examples.vitae.data import ImageSet
+from flowkit_examples.vitae.recipe import count_parameters
+from flowkit_examples.vitae.training import VITAE
 
+PAGE = "vitae-results.md"
 RUNS = Path("runs", "vitae-benchmarks")
 
 Scores = dict[str, Any]
 
 
-def stored(name: str) -> Scores | None:
-    path = RESULTS / "vitae" / f"{name}.json"
-    return json.loads(path.read_text()) if path.exists() else None
+def stored(name: str) -> Scores:
+    return pages.stored(f"vitae/{name}")
 
 
-def measure(name: str, options: Options, score: Callable[[Autoencoder, ImageSet], Scores]) -> None:
-    """Train and score one model, unless its figures are stored. A broken run goes on."""
-    if stored(name) is not None:
-        return
+def missing(names: Iterable[str], description: str | None) -> Iterator[str]:
+    """The runs that the command line's patterns choose, and that have no figures yet."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("patterns", nargs="*", default=["*"], help=", ".join(names := list(names)))
+    for pattern in parser.parse_args().patterns:
+        if not (chosen := [name for name in names if fnmatch(name, pattern)]):
+            parser.error(f"no run matches {pattern!r}")
+        yield from (name for name in chosen if not pages.is_stored(f"vitae/{name}"))
+
+
+def measure(name: str, flags: Scores, score: Callable[[Autoencoder, ImageSet], Scores]) -> None:
+    """Train one model as the command does, and store its figures. A broken run goes on."""
     print(name, flush=True)
-    out = RUNS / name
-    options = dataclasses.replace(options, out=out, resume=out.exists(), checkpoint_seconds=120)
-    with training_run(options, "vitae") as run:
-        data, clock = options.images(), out / ".cpu-seconds"
-        start = time.process_time() - (float(clock.read_text()) if clock.exists() else 0)
-        try:
-            model = train(run, data)
-        except NotFiniteError as error:
-            model, scores = None, {"diverged": str(error)}
-        finally:
-            seconds = time.process_time() - start
-            files.write_bytes(clock, str(seconds).encode())
-        if model is not None:
-            scores = {"parameters": count_parameters(model), **score(model, data)}
-    stage = options.stage(data)
-    budget = {"steps": stage.steps, "batch_size": stage.batch_size, "cpu_seconds": round(seconds)}
-    files.write_json(RESULTS / "vitae" / f"{name}.json", budget | scores)
+    out, start, settings = RUNS / name, time.process_time(), dict(flags)
+    resume = (out / "config.json").exists()
+
+    def scored(run: Any, model: Autoencoder, data: ImageSet) -> Scores:
+        seconds = None if resume else round(time.process_time() - start)
+        settings.update(run.settled)
+        figures = {"cpu_seconds": seconds, "parameters": count_parameters(model)}
+        pages.store(f"vitae/{name}", settings, figures | score(model, data))
+        return {}
+
+    quiet = dataclasses.replace(VITAE, score=scored, tables=list, report=lambda *_: None)
+    try:
+        quiet.train(flags["data"], out, flags | {"resume": resume, "checkpoint_seconds": 120})
+    except NotFiniteError as error:
+        pages.store(f"vitae/{name}", settings, {"diverged": str(error)})
+
+
+def spread(values: Sequence[float], digits: int = 3) -> str:
+    """The mean of several seeds, and their range."""
+    text = f"{mean(values):.{digits}f}"
+    return text + f" ({min(values):.{digits}f} to {max(values):.{digits}f})" * (len(values) > 1)

@@ -1,20 +1,22 @@
-"""Table 1 of Detlefsen and Hauberg (2019), and C-VITAE on MNIST over three seeds.
+"""Table 1 of Detlefsen and Hauberg (2019), and C-VITAE on MNIST with and without a map.
 
     FLOWKIT_DATA=FOLDER OMP_NUM_THREADS=1 python -m benchmarks.vitae_table [PATTERN ...]
 
-FOLDER/mnist holds the IDX files. Patterns such as 'bodies-*' choose runs, so that several workers
+FOLDER/mnist holds the IDX files. Patterns such as 'map-*' choose runs, so that several workers
 can share them. A run whose figures are in benchmarks/results/vitae is skipped: delete its file,
 and its folder under runs/vitae-benchmarks, to train it again.
 """
 
-import argparse
-from fnmatch import fnmatch
 from statistics import mean
 
-from benchmarks.pages import markdown, publish
-from benchmarks.vitae_runs import Scores, measure, stored
-from flowkit_examples.vitae.evaluation import evaluate
-from flowkit_examples.vitae.training import Options
+import torch
+
+from benchmarks.pages import Tables, markdown, publish_all
+from benchmarks.vitae_runs import PAGE, Scores, measure, missing, spread, stored
+from flowkit_examples.data.sets.mnist import perturb
+from flowkit_examples.vitae.autoencoder import Autoencoder
+from flowkit_examples.vitae.data import ImageSet
+from flowkit_examples.vitae.evaluation import Coded, encode_all, evaluate, neighbour_score
 
 MODELS = {
     "vae": "VAE",
@@ -51,90 +53,106 @@ PUBLISHED = {
         (-68.26, -70.49, 0.38),
     ],
 }
-# About nine minutes of one core for C-VITAE, the slowest model.
-STEPS = {"mnist": 10_000, "bodies": 4_800, "dsprites": 4_800}
-SEEDS = ("mnist-c-vitae", "mnist-c-vitae-seed1", "mnist-c-vitae-seed2")
-TWO_AND_TWO = "mnist-c-vitae-2+2"
-RUNS = {
-    **{
-        f"{data}-{model}": Options(data=data, model=model, steps=STEPS[data])
-        for data in PUBLISHED
-        for model in MODELS
-    },
-    **{
-        name: Options(data="mnist", steps=STEPS["mnist"], seed=seed)
-        for seed, name in enumerate(SEEDS)
-    },
-    TWO_AND_TWO: Options(data="mnist", steps=STEPS["mnist"], perspective=2),
+SEEDS = range(3)
+PAPER = {
+    "mnist": {"data": "mnist", "preset": "paper"},
+    "dsprites": {"data": "dsprites", "preset": "paper", "steps": 4_800},
 }
+BODIES = {
+    "data": "hard-bodies",
+    "preset": "paper",
+    "width": 0.5,
+    "steps": 700,
+    "learning_rate": 2e-3,
+}
+MAP = {"data": "mnist", "preset": "map"}
+
+
+def seeded(name: str, flags: Scores) -> dict[str, Scores]:
+    return {f"{name}-seed{seed}" if seed else name: flags | {"seed": seed} for seed in SEEDS}
+
+
+DIGITS = {
+    "`paper`, 2 + 4": seeded("mnist-c-vitae", PAPER["mnist"]),
+    "`paper`, 2 + 2": {"mnist-c-vitae-2+2": PAPER["mnist"] | {"perspective": 2}},
+    "`map`, 2 + 4": seeded("map-2+4", MAP),
+    "`map`, 2 + 2": seeded("map-2+2", MAP | {"perspective": 2}),
+}
+CAUSES = {
+    "2 + 2, before the map": ("map-none-2+2", MAP | {"perspective": 2, "map_steps": 0}),
+    "2 + 2": ("map-2+2", MAP | {"perspective": 2}),
+    "2 + 4": ("map-2+4", MAP),
+    "the map with no alignment": ("map-alone", MAP | {"steps": 1, "map_steps": 1500}),
+}
+POSES = {model: seeded(f"bodies-{model}", BODIES | {"model": model}) for model in MODELS}
+RUNS = {
+    **{f"{data}-{model}": PAPER[data] | {"model": model} for data in PAPER for model in MODELS},
+    **dict(CAUSES.values()),
+    **{name: flags for runs in (*DIGITS.values(), *POSES.values()) for name, flags in runs.items()},
+}
+
+
+@torch.no_grad()
+def with_causes(model: Autoencoder, data: ImageSet) -> Scores:
+    """Also ask the canonical pixels for the digit, and z_A for the turn that was applied."""
+    generator, pixels, codes = torch.Generator().manual_seed(0), [], []
+    for rows in (data.split.train[:10_000], data.split.test[:2_000]):
+        images, poses = perturb(data.read(rows), generator)
+        factors = {"digit": data.factors["digit"][rows], "turn": poses[:, 0].numpy()}
+        canonical = torch.cat([model.canonicalize(some) for some in images.split(500)])
+        pixels.append(Coded(canonical.flatten(1).numpy(), factors))
+        codes.append(Coded(encode_all(model, images.split(500)), factors))
+    return evaluate(model, data) | {
+        "digit_from_pixels": neighbour_score(*pixels, "digit", list(range(images[0].numel()))),
+        "turn_from_appearance": neighbour_score(*codes, "turn", [0, 1]),
+    }
 
 
 def comparison(data: str) -> str:
     rows = []
     for (model, title), published in zip(MODELS.items(), PUBLISHED[data], strict=True):
-        ours = ["not run", "", "", "", ""]
-        if run := stored(f"{data}-{model}"):
-            ours = ["diverged", *ours[1:]] if "diverged" in run else _headline(run)
-        rows.append([title, *ours, " / ".join(map(str, published))])
-    header = ["model", "ELBO", "log p(x)", "Dscore", "parameters", "CPU minutes", "published"]
-    return markdown(header, rows)
+        run = stored(f"{data}-{model}")
+        bounds = f"{run['elbo']:.1f}", f"{run['log_likelihood']:.1f}"
+        size = f"{run['parameters'] / 1e6:.2f} M"
+        rows.append([title, *bounds, f"{run['dscore']:.3f}", size, " / ".join(map(str, published))])
+    return markdown(["model", "ELBO", "log p(x)", "Dscore", "parameters", "published"], rows)
 
 
-def _headline(run: Scores) -> list[str]:
-    return [
-        f"{run['elbo']:.1f}",
-        f"{run['log_likelihood']:.1f}",
-        f"{run['dscore']:.3f}",
-        f"{run['parameters'] / 1e6:.2f} M",
-        f"{run['cpu_seconds'] / 60:.1f}",
-    ]
+def bodies() -> str:
+    rows = []
+    for (model, title), published in zip(MODELS.items(), PUBLISHED["bodies"], strict=True):
+        runs = [stored(name) for name in POSES[model]]
+        elbo, dscore = ([run[key] for run in runs] for key in ("elbo", "dscore"))
+        rows.append([title, f"{mean(elbo):.1f}", spread(dscore), published[2]])
+    return markdown(["model", "ELBO", "Dscore", "published Dscore"], rows)
 
 
 def digits() -> str:
-    rows = {f"2 + 4, seed {seed}": _digit_scores(name) for seed, name in enumerate(SEEDS)}
-    if all(rows.values()):
-        rows["2 + 4, mean"] = [mean(column) for column in zip(*rows.values(), strict=True)]
-    rows["2 + 2, seed 0"] = _digit_scores(TWO_AND_TWO)
-    header = [
-        "dimensions",
-        "ELBO",
-        "digit from z_A",
-        "digit from z_P",
-        "R² rotation",
-        "R² x",
-        "R² y",
-    ]
-    cells = [
-        [title, f"{row[0]:.1f}", *(f"{score:.3f}" for score in row[1:])]
-        if row
-        else [title, "not run", *[""] * 5]
-        for title, row in rows.items()
-    ]
-    return markdown(header, cells)
+    rows = []
+    for title, names in DIGITS.items():
+        runs = [stored(name) for name in names]
+        known = [run["factors"]["digit"] for run in runs]
+        elbo, dscore = mean(run["elbo"] for run in runs), spread([run["dscore"] for run in runs])
+        rest = [mean(digit["perspective"] for digit in known)]
+        rest += [mean(run["paired_r2"][pose] for run in runs) for pose in ("rotation", "x", "y")]
+        rows.append([title, len(runs), f"{elbo:.1f}", dscore, *(f"{score:.2f}" for score in rest)])
+    header = ["preset", "seeds", "ELBO", "digit from z_A", "digit from z_P"]
+    return markdown([*header, "R² turn", "R² x", "R² y"], rows)
 
 
-def _digit_scores(name: str) -> list[float]:
-    run = stored(name)
-    if run is None or "diverged" in run:
-        return []
-    digit = run["factors"]["digit"]
-    return [run["elbo"], digit["appearance"], digit["perspective"], *run["paired_r2"].values()]
+def causes() -> str:
+    keys = ("digit_from_pixels", "dscore", "turn_from_appearance")
+    rows = [[title, *(f"{stored(n)[k]:.3f}" for k in keys)] for title, (n, _) in CAUSES.items()]
+    header = ["`map`, seed 0", "digit from canonical pixels", "digit from z_A", "R² turn from z_A"]
+    return markdown(header, rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("patterns", nargs="*", default=["*"], help=", ".join(RUNS))
-    for pattern in parser.parse_args().patterns:
-        if not (names := [name for name in RUNS if fnmatch(name, pattern)]):
-            parser.error(f"no run matches {pattern!r}")
-        for name in names:
-            measure(name, RUNS[name], evaluate)
-    for data in PUBLISHED:
-        publish("vitae-results.md", data, comparison(data))
-    publish("vitae-results.md", "codes", digits())
+def tables() -> Tables:
+    own = {"bodies": bodies(), "codes": digits(), "causes": causes()}
+    return {(PAGE, k): table for k, table in (own | {d: comparison(d) for d in PAPER}).items()}
 
 
 if __name__ == "__main__":
-    main()
+    for name in missing(RUNS, __doc__):
+        measure(name, RUNS[name], with_causes if name in dict(CAUSES.values()) else evaluate)
+    publish_all(tables())

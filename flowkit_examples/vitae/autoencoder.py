@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Independent, Normal
 
-from flowkit.losses import bernoulli_log_likelihood, importance_weighted_bound, kl
+from flowkit import losses
 
 # The share of training over which the KL terms and penalties rise to their full weight.
 KL_WARMUP = 0.5
 MAX_LOG_SCALE = 10.0
+# Pixels were rounded to 256 levels, and a narrower Gaussian would be rewarded for finding them.
+MIN_PIXEL_SCALE = 1 / 255
 
 
 class Draw(NamedTuple):
@@ -32,7 +34,7 @@ class Draw(NamedTuple):
     def kl(self) -> Tensor:
         """Return the KL divergence to the standard normal prior, ``(B,)``."""
         prior = _gaussian(torch.zeros_like(self.loc), torch.ones_like(self.loc))
-        return kl(_gaussian(self.loc, self.scale), prior)
+        return losses.kl(_gaussian(self.loc, self.scale), prior)
 
     def log_ratio(self) -> Tensor:
         """Return log p(z) − log q(z | x) at the draw, ``(B,)``."""
@@ -42,6 +44,19 @@ class Draw(NamedTuple):
 
 def _gaussian(loc: Tensor, scale: Tensor) -> Independent:
     return Independent(Normal(loc, scale, validate_args=False), 1, validate_args=False)
+
+
+class Gaussian(nn.Module):
+    """The likelihood of pixels about the sigmoid of their logits, with one learned scale."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.raw_scale = nn.Parameter(torch.zeros(()))
+
+    def forward(self, logits: Tensor, images: Tensor) -> Tensor:
+        # Adam moves a weight by about its rate in a step, too slowly for a scale without the 5.
+        scale = MIN_PIXEL_SCALE + 0.3 * (5 * self.raw_scale).exp()
+        return losses.gaussian_log_likelihood(logits.sigmoid(), images, scale)
 
 
 class Autoencoder(nn.Module, ABC):
@@ -54,10 +69,13 @@ class Autoencoder(nn.Module, ABC):
 
     title: ClassVar[str]
 
-    def __init__(self, shape: tuple[int, int, int], appearance: int, perspective: int) -> None:
+    def __init__(
+        self, shape: tuple[int, int, int], appearance: int, perspective: int, gaussian: bool = False
+    ) -> None:
         super().__init__()
         self.shape = shape
         self.sizes = (appearance, perspective)
+        self.likelihood = Gaussian() if gaussian else losses.bernoulli_log_likelihood
 
     @abstractmethod
     def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, tuple[Draw, ...]]:
@@ -102,9 +120,9 @@ class Autoencoder(nn.Module, ABC):
         for _ in range(samples):
             logits, draws = self(images, self._noise(len(images), generator))
             log_ratio = sum(draw.log_ratio() for draw in draws)
-            rows.append(bernoulli_log_likelihood(logits, images) + log_ratio)
+            rows.append(self.likelihood(logits, images) + log_ratio)
         log_weights = torch.stack(rows)
-        return log_weights.mean(0), importance_weighted_bound(log_weights)
+        return log_weights.mean(0), losses.importance_weighted_bound(log_weights)
 
     def _noise(self, count: int, generator: torch.Generator | None) -> Tensor:
         weight = next(self.parameters())

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from flowkit.losses import bernoulli_log_likelihood, elbo, warmup
+from flowkit.losses import elbo, warmup
 from flowkit_examples.training.loop import Loss
 from flowkit_examples.vitae.autoencoder import KL_WARMUP, Autoencoder, Draw
 from flowkit_examples.vitae.networks import Networks
@@ -20,8 +20,15 @@ class VAE(Autoencoder):
 
     title = "VAE"
 
-    def __init__(self, networks: Networks, appearance: int = 2, perspective: int = 4) -> None:
-        super().__init__(networks.shape, appearance, perspective)
+    def __init__(
+        self,
+        networks: Networks,
+        appearance: int = 2,
+        perspective: int = 4,
+        *,
+        gaussian: bool = False,
+    ) -> None:
+        super().__init__(networks.shape, appearance, perspective, gaussian)
         self.encoder = networks.encoder(2 * sum(self.sizes))
         self.decoder = networks.decoder(sum(self.sizes))
 
@@ -30,7 +37,7 @@ class VAE(Autoencoder):
     ) -> Loss:
         """Return the negative ELBO plus the penalty, warmed up as ``progress`` goes to 1."""
         logits, (latent,) = self(images, self._noise(len(images), generator))
-        log_likelihood, kl = bernoulli_log_likelihood(logits, images), latent.kl()
+        log_likelihood, kl = self.likelihood(logits, images), latent.kl()
         with torch.autocast(images.device.type, enabled=False):
             penalty, terms = self.penalty(latent)
         beta = warmup(progress, duration=KL_WARMUP)

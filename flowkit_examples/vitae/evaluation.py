@@ -14,7 +14,7 @@ from flowkit.metrics import dci
 from flowkit_examples.data.sets.mnist import perturb
 from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.baselines import VAE
-from flowkit_examples.vitae.datasets import ImageSet
+from flowkit_examples.vitae.data import ImageSet
 
 NEIGHBOURS = 5
 REFERENCE_IMAGES = 20_000
@@ -34,18 +34,19 @@ class Coded(NamedTuple):
 @torch.no_grad()
 def evaluate(model: Autoencoder, data: ImageSet) -> dict[str, Any]:
     """Score a model on the test split. Predictors are fitted on the training split."""
-    test = data.test[:SCORED_IMAGES]
-    scores: dict[str, Any] = {"test_images": len(test), "held_out": bool(test[0] not in data.train)}
+    train, validation, test = data.split._replace(test=data.split.test[:SCORED_IMAGES])
+    scores: dict[str, Any] = {"test_images": len(test), "held_out": data.split.held_out}
     scores |= likelihood(model, data, test)
     if not data.factors or len(test) < 2:
         return scores
-    known = data.train[~torch.isin(data.train, data.validation)][:REFERENCE_IMAGES]
+    validation = validation if len(validation) else train[9::10]
+    known = train[~torch.isin(train, validation)][:REFERENCE_IMAGES]
     reference, scored = _coded(model, data, known), _coded(model, data, test)
     identity = next((name for name, column in data.factors.items() if _is_class(column)), None)
     appearance = list(range(model.sizes[0]))
-    if isinstance(model, VAE) and identity is not None and len(data.validation):
-        validation = _coded(model, data, data.validation[:SCORED_IMAGES])
-        appearance = best_dimensions(reference, validation, identity, len(appearance))
+    if isinstance(model, VAE) and identity is not None and len(validation):
+        tuning = _coded(model, data, validation[:SCORED_IMAGES])
+        appearance = best_dimensions(reference, tuning, identity, len(appearance))
     perspective = [i for i in range(sum(model.sizes)) if i not in appearance]
     scores["appearance_dimensions"] = appearance
     scores["factors"] = {
@@ -128,8 +129,8 @@ def paired_r2(model: Autoencoder, data: ImageSet, dimensions: list[int]) -> dict
             poses.append((end - start).numpy())
         return np.concatenate(codes)[:, dimensions], np.concatenate(poses)
 
-    regression = LinearRegression().fit(*changes(data.train))
-    codes, poses = changes(data.test)
+    regression = LinearRegression().fit(*changes(data.split.train))
+    codes, poses = changes(data.split.test)
     scores = r2_score(poses, regression.predict(codes), multioutput="raw_values")
     return dict(zip(("rotation", "x", "y"), scores.tolist(), strict=True))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from flowkit.losses import bernoulli_log_likelihood, elbo, warmup
+from flowkit.losses import elbo, warmup
 from flowkit.spatial import Diffeomorphism, Family, warp
 from flowkit_examples.training.loop import Loss
 from flowkit_examples.vitae.autoencoder import KL_WARMUP, Autoencoder, Draw
@@ -31,6 +31,8 @@ class UnconditionalVITAE(Autoencoder):
         perspective: The dimensions of :math:`z_P`.
         stiffness: A price on theta's mean square, for each value of an image. It is no part of the
             ELBO. Without it, a flexible warp paints a large image by stretching a few pixels.
+        gaussian: Give pixels a Gaussian likelihood with a learned scale, in place of the Bernoulli.
+        kl_weights: The weights in the loss of the KL terms of :math:`z_A` and :math:`z_P`.
 
     Example:
         >>> from flowkit.spatial import AffineExpm
@@ -50,9 +52,12 @@ class UnconditionalVITAE(Autoencoder):
         appearance: int = 2,
         perspective: int = 4,
         stiffness: float = 0.0,
+        *,
+        gaussian: bool = False,
+        kl_weights: tuple[float, float] = (1.0, 1.0),
     ) -> None:
-        super().__init__(networks.shape, appearance, perspective)
-        self.family, self.stiffness = family, stiffness
+        super().__init__(networks.shape, appearance, perspective, gaussian)
+        self.family, self.stiffness, self.kl_weights = family, stiffness, kl_weights
         self.appearance_encoder = networks.encoder(2 * appearance)
         self.perspective_encoder = networks.encoder(2 * perspective)
         self.appearance_decoder = networks.decoder(appearance)
@@ -64,10 +69,15 @@ class UnconditionalVITAE(Autoencoder):
         self, images: Tensor, *, progress: float = 1.0, generator: torch.Generator | None = None
     ) -> Loss:
         """Return the negative ELBO, with the KL terms warmed up as ``progress`` goes to 1."""
-        logits, (appearance, perspective) = self(images, self._noise(len(images), generator))
-        log_likelihood = bernoulli_log_likelihood(logits, images)
+        logits, draws = self(images, self._noise(len(images), generator))
+        return self._bound(images, logits, draws[0], draws[1], progress)
+
+    def _bound(
+        self, images: Tensor, logits: Tensor, appearance: Draw, perspective: Draw, progress: float
+    ) -> Loss:
+        log_likelihood = self.likelihood(logits, images)
         appearance_kl, perspective_kl = appearance.kl(), perspective.kl()
-        beta = warmup(progress, duration=KL_WARMUP)
+        beta = [weight * warmup(progress, duration=KL_WARMUP) for weight in self.kl_weights]
         total = elbo(log_likelihood, appearance_kl, perspective_kl, beta=beta).loss
         if self.stiffness:
             strain = self._theta(perspective.value).square().mean()

@@ -2,12 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from torch import Tensor, nn
 
+from flowkit_examples.training.networks import mlp
+
 # Most pixels of the benchmark sets are dark, and a decoder that starts so trains faster.
 START_LOGIT = -2.0
+
+perceptron = partial(mlp, activation=nn.LeakyReLU)
 
 
 @dataclass(frozen=True)
@@ -79,14 +84,6 @@ class Convolutional:
 
 
 Networks = Dense | Convolutional
-
-
-def perceptron(*sizes: int) -> nn.Sequential:
-    """Return linear layers through ``sizes``, with a leaky ReLU between each two."""
-    layers: list[nn.Module] = []
-    for before, after in pairwise(sizes):
-        layers += [nn.Linear(before, after), nn.LeakyReLU()]
-    return nn.Sequential(*layers[:-1])
 
 
 class _Crop(nn.Module):

@@ -1,24 +1,18 @@
-"""A run's scores, pictures and ``report.html``."""
+"""A run's tables and pictures, for ``report.html``."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flowkit_examples import files
-from flowkit_examples.training.pictures import save_figure, save_image
-from flowkit_examples.training.report import Report, format_table
+from flowkit_examples.training.report import Report, Table
 from flowkit_examples.vitae import views
-from flowkit_examples.vitae.architecture import count_parameters
 from flowkit_examples.vitae.autoencoder import Autoencoder
-from flowkit_examples.vitae.datasets import ImageSet
+from flowkit_examples.vitae.data import ImageSet
 from flowkit_examples.vitae.model import UnconditionalVITAE
+from flowkit_examples.vitae.recipe import count_parameters
 
-HISTORY = "history.png"
 SHOWN = 8
-
-Table = tuple[str, str, list[list[object]]]
 
 
 def tables(scores: dict[str, Any]) -> list[Table]:
@@ -52,40 +46,26 @@ def tables(scores: dict[str, Any]) -> list[Table]:
     return [("Scores", caption, rows), ("What each code knows", known, factors)]
 
 
-def as_text(scores: dict[str, Any]) -> str:
-    return "\n\n".join(format_table(rows) for _, _, rows in tables(scores))
-
-
 @torch.no_grad()
-def write_report(
-    folder: Path, run: Path, model: Autoencoder, data: ImageSet, source: str, scores: dict[str, Any]
-) -> None:
-    """Write ``metrics.json``, the pictures and the page into ``folder``."""
-    files.write_json(folder / "metrics.json", scores)
+def add_pictures(report: Report, model: Autoencoder, data: ImageSet, _: dict[str, Any]) -> None:
     channels, height, width = model.shape
-    report = Report(
-        f"{model.title} on {Path(source).name or source}",
+    report.title = f"{model.title} on {data.name}"
+    report.summary = (
         f"{data.count:,} {'grey' if channels == 1 else 'colour'} images, {width} wide and {height} "
         f"high. {model.sizes[0]} appearance and {model.sizes[1]} perspective dimensions; "
-        f"{count_parameters(model):,} parameters.",
+        f"{count_parameters(model):,} parameters."
     )
-    for table in tables(scores):
-        report.table(*table)
-    rows = data.test[:SHOWN]
+    rows = data.split.test[:SHOWN]
     images = torch.cat(list(data.batches(rows))).to(next(model.parameters()).device)
     names = ""
-    if data.names is not None:
+    if data.images:
         names = f" From the left: {', '.join(data.names[row] for row in rows.tolist())}."
-    for name, (heading, caption, sheet) in _sheets(model, images, names).items():
-        save_image(folder / name, sheet)
-        report.picture(heading, caption, folder / name)
+    for name, section in _sheets(model, images, names).items():
+        report.picture(name, *section)
     if isinstance(model, UnconditionalVITAE):
-        save_figure(path := folder / "deformations.png", views.deformations(model, images))
         caption = "A square grid of the canonical frame, moved by each image's transform."
-        report.picture("Learned deformations", caption, path)
-    if (run / HISTORY).is_file():
-        report.picture("Training", "The terms of the loss, in nats an image.", run / HISTORY)
-    report.write(folder / "report.html")
+        figure = views.deformations(model, images)
+        report.picture("deformations.png", "Learned deformations", caption, figure)
 
 
 def _sheets(model: Autoencoder, images: Tensor, names: str) -> dict[str, tuple[str, str, Tensor]]:
@@ -96,7 +76,7 @@ def _sheets(model: Autoencoder, images: Tensor, names: str) -> dict[str, tuple[s
             views.above(images, model.decode(*model.encode(images))),
         )
     }
-    moved = "A row for each dimension of the first image's code, which goes from −3 to 3."
+    moved = f"Each of the first image's dimensions, up to {SHOWN}, goes from −3 to 3 along a row."
     swapped = "The appearance of the image at the left, in the perspective of the image above."
     first, total = model.sizes[0], sum(model.sizes)
     if isinstance(model, UnconditionalVITAE):
@@ -113,7 +93,7 @@ def _sheets(model: Autoencoder, images: Tensor, names: str) -> dict[str, tuple[s
             "above. Nothing in this model gives the two parts a meaning."
         )
     for part, dimensions in parts.items():
-        sheet = views.traversals(model, images[0], dimensions)
+        sheet = views.traversals(model, images[0], dimensions[:SHOWN])
         sheets[f"traversals-{part}.png"] = (f"Traversals of the {part} code", moved, sheet)
     return sheets | {
         "swaps.png": ("Swaps", swapped, views.swaps(model, images[:6], images[:6])),

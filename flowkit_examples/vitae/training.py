@@ -1,135 +1,94 @@
-"""The flags of a training run, their defaults for each kind of data, and the run itself."""
+"""The application as the driver knows it, and ``train`` and ``load`` for programs."""
 
-import dataclasses
-import math
-import zlib
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
+
+import torch
 
 from flowkit_examples.errors import InputError, NotFiniteError
+from flowkit_examples.training.driver import Application
+from flowkit_examples.training.folder import RunFolder
 from flowkit_examples.training.loop import Stage, fit
-from flowkit_examples.training.options import TrainOptions, require_at_most, require_positive
+from flowkit_examples.training.options import from_stored
 from flowkit_examples.training.run import Run
-from flowkit_examples.vitae.architecture import Architecture, ModelName, NetworkName, TransformName
 from flowkit_examples.vitae.autoencoder import Autoencoder
-from flowkit_examples.vitae.datasets import ImageSet
-from flowkit_examples.vitae.sources import BUILT_IN, Reading, open_images
+from flowkit_examples.vitae.data import ImageSet, open_images
+from flowkit_examples.vitae.evaluation import evaluate
+from flowkit_examples.vitae.model import ConditionalVITAE
+from flowkit_examples.vitae.neighbours import Map, Pairs
+from flowkit_examples.vitae.recipe import PAPER, Recipe, Train
+from flowkit_examples.vitae.report import add_pictures, tables
 
-# Dense layers grow with the image. Up to the first count they are the default; past the second
-# their weights and Adam's moments would take gigabytes.
-MLP_DEFAULT_VALUES, MLP_MAX_VALUES = 64 * 64, 2**18
-LIMITS = {"appearance": 256, "perspective": 256, "batch_size": 2**16}
-MAX_CELLS = 32
-MAX_SIDE = 1024
-
-
-class Recipe(NamedTuple):
-    steps: int
-    batch_size: int
-    transform: TransformName
+_VALIDATION_IMAGES = 64
+_MAP_BATCH = 256
 
 
-RECIPES = {
-    "mnist": Recipe(10_000, 128, "expm"),
-    "dsprites": Recipe(4_000, 64, "expm"),
-    "bodies": Recipe(3_000, 64, "cpab"),
-    "files": Recipe(3_000, 32, "expm"),
-}
+def train(data: Any, out: str | Path | None = None, **options: Any) -> Autoencoder:
+    """Do what ``flowkit-vitae train`` does, and return what :func:`load` gives for its folder.
+
+    Args:
+        data: A path or a built-in name; an array or tensor, such as ``(N, C, H, W)``; or a list of
+            paths or of images. What is not a path is saved in the run folder.
+        out: The run folder.
+        **options: The command's flags, with underscores. Beside data in memory, ``labels`` and
+            ``split`` may hold a value for each image.
+
+    Example:
+        >>> model = train(torch.rand(6, 1, 8, 8), out=folder, steps=2)  # doctest: +ELLIPSIS
+        <BLANKLINE>
+        ...
+        >>> model.shape
+        (1, 8, 8)
+    """
+    return load(VITAE.train(data, out, options))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options(Reading, TrainOptions):
-    """What a run learns, and from what."""
+def load(run_folder: str | Path) -> Autoencoder:
+    """Return the model of a finished ``flowkit-vitae train``, on the CPU and in eval mode.
 
-    built_in = BUILT_IN
-    changeable = (*TrainOptions.changeable, "labels")
+    ``model.encode(images)`` takes floats in [0, 1] of shape ``(B, *model.shape)`` to the appearance
+    and perspective codes, and ``model.decode(appearance, perspective)`` takes them back.
 
-    data: str = "bodies"
-    """bodies, dsprites or mnist; or a folder of images or IDX files, an .npy or an .npz."""
-    labels: Path | None = None
-    """A CSV of file names and factors, for the report's scores. Training never sees them."""
-    model: ModelName = "c-vitae"
-    """VITAE, or one of its baselines."""
-    transform: TransformName | None = None
-    """The perspective: one of three affine families, or cpab. None: cpab for bodies, else expm."""
-    cells: tuple[int, int] = (2, 4)
-    """The cells of cpab, across and down."""
-    stiffness: float | None = None
-    """The price on large warps. None: 0.1 for cpab on your own images, else 0."""
-    networks: NetworkName | None = None
-    """None: mlp up to 4096 values an image, else conv."""
-    appearance: int = 2
-    """The dimensions of the appearance code."""
-    perspective: int = 4
-    """The dimensions of the perspective code."""
-    steps: int | None = None
-    """None: 10000 for mnist, 4000 for dsprites, else 3000."""
-    batch_size: int | None = None
-    """Over all processes. None: 128 for mnist, 64 for dsprites and bodies, else 32."""
-    learning_rate: float = 1e-3
-    """Adam's rate, before it falls to zero over the last 40 percent of the steps."""
+    Raises:
+        ValueError: If the folder is damaged, unfinished or from a newer flowkit.
 
-    def check(self) -> None:
-        require_positive(self, "steps", "learning_rate", *LIMITS)
-        require_positive(self, "stiffness", or_zero=True)
-        require_at_most(self, LIMITS)
-        if not all(1 <= count <= MAX_CELLS for count in self.cells):
-            raise InputError(f"expected --cells from 1 to {MAX_CELLS} each, got {self.cells}")
-        if self.size is not None and not (len(self.size) in (1, 2) and max(self.size) <= MAX_SIDE):
-            raise InputError(
-                f"expected --size to be a side, or a height and a width, of at most {MAX_SIDE} "
-                f"pixels, got {' '.join(map(str, self.size)) or 'nothing'}"
-            )
-
-    def images(self) -> ImageSet:
-        return open_images(self.data, self, self.labels)
-
-    def architecture(self, data: ImageSet) -> Architecture:
-        values = math.prod(data.shape)
-        if min(data.shape[1:]) < 2:
-            raise InputError(f"expected images of at least 2×2 pixels, got {data.shape[1:]}")
-        if self.networks == "mlp" and values > MLP_MAX_VALUES:
-            raise InputError(
-                f"expected at most {MLP_MAX_VALUES:,} values an image for mlp, got {values:,}; "
-                "use --networks conv or a smaller --size"
-            )
-        stiffness = 0.1 if (data.kind, self.transform) == ("files", "cpab") else 0.0
-        return Architecture(
-            data.shape,
-            self.model,
-            self.transform or RECIPES[data.kind].transform,
-            self.networks or ("mlp" if values <= MLP_DEFAULT_VALUES else "conv"),
-            self.appearance,
-            self.perspective,
-            self.cells,
-            stiffness if self.stiffness is None else self.stiffness,
-        )
-
-    def stage(self, data: ImageSet) -> Stage:
-        recipe = RECIPES[data.kind]
-        return Stage(
-            "model",
-            self.steps or recipe.steps,
-            self.batch_size or recipe.batch_size,
-            self.learning_rate,
-            warmup=0.02,
-            decay=0.4,
-            max_gradient_norm=100.0,
-        )
+    Example:
+        >>> model = load(vitae_run)
+        >>> appearance, perspective = model.encode(torch.rand(3, *model.shape))
+        >>> model.decode(appearance, perspective.flip(0)).shape
+        torch.Size([3, 1, 16, 16])
+    """
+    return RunFolder(run_folder, VITAE.name).load_model(VITAE.build)
 
 
-def train(run: Run[Options], data: ImageSet) -> Autoencoder:
-    """Train a model on the training split, or go on training it, and save its weights."""
-    architecture = run.options.architecture(data)
-    model = architecture.build()
-    facts = {"kind": data.kind, "images": data.count}
-    if data.kind == "files":
-        facts["checksum"] = zlib.crc32(data.read(data.spread(16)).numpy().tobytes())
-    run.write_config(model=dataclasses.asdict(architecture), data=facts)
-    stage = run.options.stage(data)
+def _read(run: Run[Train]) -> ImageSet:
+    recipe = run.options.chosen_preset("files")
+    if stored := run.stored_model():
+        with run.reading("config.json"):
+            recipe = from_stored(Recipe, stored)
+    data = open_images(run.options, recipe.longest)
+    if data.images is None:
+        return data
+    return data.divided(run.split(data.names, validation=recipe.validation))
+
+
+def _fit(run: Run[Train], model: Autoencoder, data: ImageSet) -> None:
+    recipe, options, paper = from_stored(Recipe, run.settled), run.options, PAPER[data.kind]
+    watched = data.split.validation[: _VALIDATION_IMAGES if recipe.validation else 0]
+    # A run of format 1 kept these three among its flags, and a resumed one may be given more steps.
+    stage = Stage(
+        "model",
+        options.steps or recipe.steps or paper.steps or 0,
+        options.batch_size or recipe.batch_size or paper.batch_size or 0,
+        options.learning_rate or recipe.learning_rate,
+        warmup=0.02,
+        decay=0.4,
+        max_gradient_norm=100.0,
+        validation=(torch.cat(list(data.batches(watched))),) if len(watched) else None,
+    )
     try:
-        fit(model, data.load_batch, len(data.train), stage, run)
+        fit(model, data.load_batch, len(data.split.train), stage, run)
     except InputError:
         raise
     except ValueError as error:
@@ -139,6 +98,30 @@ def train(run: Run[Options], data: ImageSet) -> Autoencoder:
             f"the transform broke down after step {step} ({str(error).partition(' in rows')[0]}); "
             "train with a lower --learning-rate"
         ) from error
-    if run.is_writer:
-        run.save_weights(model)
-    return model
+    if recipe.map_steps and isinstance(model, ConditionalVITAE):
+        # A trial run of a few steps should not wait for a whole map.
+        steps = options.map_steps or min(recipe.map_steps, 4 * stage.steps)
+        rate = 2 * stage.learning_rate
+        stage = replace(
+            stage,
+            name="map",
+            steps=steps,
+            batch_size=_MAP_BATCH,
+            learning_rate=rate,
+            validation=None,
+        )
+        pairs = Pairs(model, data)
+        fit(Map(model), pairs.load_batch, len(pairs), stage, run)
+
+
+VITAE = Application(
+    name="vitae",
+    options=Train,
+    read=_read,
+    configure=lambda run, data: run.options.recipe(data.kind, data.shape),
+    build=lambda stored: from_stored(Recipe, stored).build(),
+    fit=_fit,
+    score=lambda run, model, data: evaluate(model, data),
+    tables=tables,
+    report=add_pictures,
+)

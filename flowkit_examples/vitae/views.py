@@ -7,9 +7,11 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from flowkit.spatial import AffineExpm, Diffeomorphism
 from flowkit_examples.training.pictures import tile, with_donors
 from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.model import UnconditionalVITAE
+from flowkit_examples.vitae.originals import Original
 
 FRAMES = 36
 TRAVERSAL = torch.linspace(-3, 3, 7)
@@ -39,6 +41,32 @@ def swaps(model: Autoencoder, rows: Tensor, columns: Tensor, share: float = 1.0)
         for appearance, own in zip(*model.encode(rows), strict=True)
     ]
     return with_donors(torch.stack(grid), rows, columns)
+
+
+def real_swaps(
+    model: UnconditionalVITAE,
+    rows: list[Original],
+    columns: list[Original],
+    own: Tensor,
+    wanted: Tensor,
+    share: float = 1.0,
+) -> Tensor:
+    """Move each row's own pixels ``share`` of the way from its perspective to each column's."""
+    detail = max(1, *(picture.detail for picture in rows))
+    channels = max(picture.pixels.shape[1] for picture in (*rows, *columns))
+    size = [round(detail * side) for side in model.shape[1:]]
+    cell = Original.filling(own.new_empty(1, 1, *size), model.shape[1:])
+
+    def shown(picture: Original, transform: Diffeomorphism) -> Tensor:
+        return picture.shrunk(detail).moved(transform, cell).expand(-1, channels, -1, -1)
+
+    grid = [
+        shown(row, model.transform(code.lerp(wanted, share)) @ model.transform(code).inv)
+        for row, code in zip(rows, own.split(1), strict=True)
+    ]
+    unmoved = AffineExpm()(own.new_zeros(1, 6))
+    donors = (torch.cat([shown(picture, unmoved) for picture in side]) for side in (rows, columns))
+    return with_donors(torch.stack(grid), *donors)
 
 
 def samples(model: Autoencoder, count: int, seed: int, phase: float = 0.0) -> Tensor:

@@ -9,7 +9,8 @@ from flowkit_examples.data.sets.bodies import make_bodies, render_bodies
 from flowkit_examples.data.sets.dsprites import DSprites, holds_dsprites
 from flowkit_examples.data.sets.mnist import perturb, read_idx, read_mnist
 from flowkit_examples.errors import InputError
-from flowkit_examples.vitae.sources import Reading, open_images
+from flowkit_examples.vitae.data import open_images
+from flowkit_examples.vitae.recipe import Train
 
 
 def moments(images):
@@ -33,6 +34,16 @@ def test_the_bodies_are_the_ones_that_the_published_scores_used():
     assert images[::7, 0, :20, :17].sum().item() == pytest.approx(8_838_529, rel=1e-5)
     assert not images[:, 0, -1].any()
     assert not images[..., [0, -1]].any()
+
+
+def test_the_hard_bodies_are_pinned_too():
+    images, factors = make_bodies(hard=True)
+    assert images.sum().item() == pytest.approx(677_131_401, rel=1e-6)
+    assert images[::7, 0, :20, :17].sum().item() == pytest.approx(9_731_164, rel=1e-5)
+    # The long axis of a standing body is at 90°.
+    tight = factors["pose"][:200] == 0
+    lean = moments(images[:200] / 255)[2] % 180 - 90
+    torch.testing.assert_close(lean[tight], factors["lean"][:200][tight], atol=1, rtol=0)
 
 
 def test_poses_raise_and_spread_the_arms():
@@ -95,17 +106,17 @@ def test_other_faults_of_idx_files_are_explained(idx_folder, write_idx):
 
 
 def test_real_mnist(real_data):
-    data = open_images(str(real_data / "mnist"), Reading())
-    assert (len(data.train), len(data.validation), len(data.test)) == (55_000, 5_000, 10_000)
-    assert data.factors["digit"][data.test[:5]].tolist() == [7, 2, 1, 0, 4]
+    data = open_images(Train(data=str(real_data / "mnist")))
+    assert tuple(map(len, data.split)) == (55_000, 5_000, 10_000)
+    assert data.factors["digit"][data.split.test[:5]].tolist() == [7, 2, 1, 0, 4]
     assert data.read(torch.arange(60_000)).mean().item() == pytest.approx(0.1307, abs=1e-4)
 
 
 def test_digits_are_perturbed_afresh_for_training_and_alike_for_scoring(idx_folder):
-    data, generator = open_images(str(idx_folder), Reading()), torch.Generator().manual_seed(0)
+    data, generator = open_images(Train(data=str(idx_folder))), torch.Generator().manual_seed(0)
     first, second = (data.load_batch(torch.arange(4), generator)[0] for _ in range(2))
     assert not torch.equal(first, second)
-    assert torch.equal(next(data.batches(data.test)), next(data.batches(data.test)))
+    assert torch.equal(next(data.batches(data.split.test)), next(data.batches(data.split.test)))
 
 
 def test_procedural_sprites_follow_the_published_order():
@@ -142,13 +153,13 @@ def archive(tmp_path):
 def test_a_users_sprites_are_read_in_chunks_without_their_metadata(archive, monkeypatch):
     monkeypatch.setattr("flowkit_examples.data.sets.dsprites.CHUNK", 7)
     path, arrays = archive
-    data = open_images(str(path), Reading())
+    data = open_images(Train(data=str(path)))
     assert data.kind == "dsprites"
     np.testing.assert_array_equal(data.read(torch.arange(30))[:, 0], arrays["imgs"])
     np.testing.assert_array_equal(
         np.stack([*data.factors.values()], 1), arrays["latents_classes"][:, 1:]
     )
-    assert sorted(torch.cat([data.train, data.validation, data.test]).tolist()) == list(range(30))
+    assert sorted(torch.cat(data.split).tolist()) == list(range(30))
 
 
 def test_damaged_sprites_are_named_and_other_archives_are_not_sprites(archive, tmp_path):
@@ -159,4 +170,4 @@ def test_damaged_sprites_are_named_and_other_archives_are_not_sprites(archive, t
     content[15_000] ^= 0xFF
     path.write_bytes(content)
     with pytest.raises(InputError, match=r"sprites\.npz"):
-        open_images(str(path), Reading())
+        open_images(Train(data=str(path)))

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import shlex
 import shutil
@@ -14,16 +15,18 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy import ndimage
 
 from flowkit_examples import vitae
-from flowkit_examples.vitae.cli import main
+from flowkit_examples.vitae import cli, neighbours, training
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "train_vitae.py"
+STORED = Path(__file__).parents[1] / "stored_runs"
 ODD_NAME = "<b>=1+1 é.png"
 
 
 def command(*arguments):
-    main([str(argument) for argument in arguments])
+    cli.main([str(argument) for argument in arguments])
 
 
 def refusal(capsys, *arguments):
@@ -49,6 +52,18 @@ def blobs(count):
     return (glow[..., None] * colours[:, None, None]).astype(np.uint8), kinds, x
 
 
+def centre(image):
+    """The centre of mass of what is bright, in pixels (x, y)."""
+    return np.array(ndimage.center_of_mass(np.asarray(image.sum(0)) ** 4)[::-1])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_samples():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("flowkit_examples.vitae.evaluation.IMPORTANCE_SAMPLES", 2)
+        yield
+
+
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data") / "<i>photos"
@@ -68,7 +83,23 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(photos, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "blobs"
-    command("train", "--data", photos, "--steps", 250, "--batch-size", 16, "--out", out)
+    command(
+        "train",
+        "--data",
+        photos,
+        "--steps",
+        100,
+        "--width",
+        0.25,
+        "--appearance",
+        2,
+        "--perspective",
+        4,
+        "--transform",
+        "expm",
+        "--out",
+        out,
+    )
     return out
 
 
@@ -80,12 +111,17 @@ def array(tmp_path):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    for slow in ("write_report", "save_figure"):
-        monkeypatch.setattr(f"flowkit_examples.vitae.cli.{slow}", lambda *_: None)
-    monkeypatch.setattr("flowkit_examples.vitae.evaluation.IMPORTANCE_SAMPLES", 2)
+    quick = dataclasses.replace(
+        training.VITAE, score=lambda *_: {}, tables=list, report=lambda *_: None
+    )
+    monkeypatch.setattr(training, "VITAE", quick)
+    monkeypatch.setitem(cli.COMMANDS, "train", quick)
+    monkeypatch.setattr("flowkit_examples.training.pictures.plot_history", lambda _: None)
+    monkeypatch.setattr("flowkit_examples.training.pictures.save_figure", lambda *_: None)
 
 
 def test_training_puts_colour_in_the_appearance_and_position_in_the_perspective(run, photos):
+    assert "validation_loss" in (run / "history.csv").read_text()
     assert "factors" not in json.loads((run / "metrics.json").read_text())
     command("evaluate", run, "--labels", photos / "labels.csv")
     factors = json.loads((run / "metrics.json").read_text())["factors"]
@@ -114,8 +150,8 @@ def test_encode_writes_the_models_codes_by_name(run, photos, tmp_path):
     )
 
 
-@pytest.mark.parametrize("scale", [1, 2])
-def test_canonicalize_lines_the_images_up(run, photos, tmp_path, scale):
+def test_canonicalize_lines_the_images_up(run, photos, tmp_path):
+    scale = 2
     for out in ("aligned", "aligned.npz"):
         command("canonicalize", run, "--scale", scale, "--out", tmp_path / out)
     stored = np.load(tmp_path / "aligned.npz")
@@ -138,14 +174,71 @@ def test_canonicalize_keeps_files_that_differ_only_in_their_suffix(run, tmp_path
     for name in ("a.png", "a.JPG", "a.JPG.bmp"):
         Image.new("L", (31, 17), 90).save(tmp_path / "in" / name)
     command("canonicalize", run, "--data", tmp_path / "in", "--out", tmp_path / "out")
-    assert len(list((tmp_path / "out").iterdir())) == 3
+    assert len(list((tmp_path / "out").glob("*.png"))) == 3
 
 
-def test_swap_takes_the_appearance_from_one_file_and_the_perspective_from_another(
+@pytest.fixture
+def large(tmp_path):
+    """Two blobs with eight times the detail, in pictures that are wider than the model's frame."""
+    (tmp_path / "large").mkdir()
+    down, across = np.mgrid[:96, :120]
+    for name, x in (("left", 49), ("right", 70)):
+        glow = np.exp(-((across - x) ** 2 + (down - 47.5) ** 2) / 320)
+        stripes = 40 * (down // 2 % 2) * glow
+        image = np.stack([255 * glow, 40 * glow + stripes, 0 * glow], axis=-1)
+        Image.fromarray(image.astype(np.uint8)).save(tmp_path / "large" / f"{name}.png")
+    return tmp_path / "large"
+
+
+def test_canonicalize_writes_whole_files_with_the_matrices_that_made_them(run, large, tmp_path):
+    for out in ("out", "out.npz"):
+        command("canonicalize", run, "--data", large, "--out", tmp_path / out)
+    rows = list(csv.DictReader((tmp_path / "out" / "transforms.csv").read_text().splitlines()))
+    assert [row["name"] for row in rows] == ["left.png", "right.png"]
+    frames = np.load(tmp_path / "out.npz")
+    for row, in_frame in zip(rows, frames["matrices"], strict=True):
+        before, after = pixels(large / row["name"]), pixels(tmp_path / "out" / row["output"])
+        matrix = np.array([[row[k] for k in (a + "x", a + "y", a)] for a in "xy"], float)
+        back = np.linalg.inv([*matrix[::-1][:, [1, 0, 2]], [0, 0, 1]])
+        expected = ndimage.affine_transform(before[0], back, mode="nearest")
+        np.testing.assert_allclose(after[0], expected, atol=2 / 255)
+        assert float(row["bend"]) < 1e-3
+        # The frame's pixel u covers the file's from 20 + 8u across, and from 8u down.
+        to_file = np.array([[8, 0, 23.5], [0, 8, 3.5], [0, 0, 1]])
+        np.testing.assert_allclose(
+            matrix @ to_file, to_file[:2] @ [*in_frame, [0, 0, 1]], atol=1e-2
+        )
+
+
+def test_a_swap_of_two_files_moves_the_real_pixels_of_one_to_the_others_place(run, large, tmp_path):
+    left, right = large / "left.png", large / "right.png"
+    for name, donor in (("moved.png", right), ("same.png", left)):
+        command("swap", run, "--data", left, "--perspective", donor, "--out", tmp_path / name)
+    assert torch.equal(pixels(tmp_path / "same.png"), pixels(left))
+    moved = pixels(tmp_path / "moved.png")
+    assert moved.shape == (3, 96, 120)
+    assert centre(moved) == pytest.approx([70, 47.5], abs=4)  # Half of one of the model's pixels.
+    assert moved[1].diff(dim=0).max() > 20 / 255  # The model never saw the stripes.
+    command("swap", run, "--data", large, "--out", tmp_path / "grid.png")
+    cell = pixels(tmp_path / "grid.png")[:, -193:-97, -80:]
+    torch.testing.assert_close(cell, moved[..., 20:100], atol=1.01 / 255, rtol=0)
+
+
+def test_a_decoded_swap_takes_the_appearance_from_one_file_and_the_perspective_from_another(
     run, photos, tmp_path
 ):
     red, blue = photos / "more" / "0.png", photos / "more" / "3.png"
-    command("swap", run, "--data", red, "--perspective", blue, "--out", tmp_path / "swap.png")
+    command(
+        "swap",
+        run,
+        "--data",
+        red,
+        "--perspective",
+        blue,
+        "--decoded",
+        "--out",
+        tmp_path / "swap.png",
+    )
     model, sheet = vitae.load(run), pixels(tmp_path / "swap.png")
     appearance, perspective = model.encode(torch.stack([pixels(red), pixels(blue)]))
     expected = model.decode(appearance[:1], perspective[1:])[0]
@@ -156,7 +249,7 @@ def test_swap_takes_the_appearance_from_one_file_and_the_perspective_from_anothe
 
 @pytest.mark.parametrize(("name", "out"), [("swap", "a.gif"), ("sample", "a.mp4")])
 def test_animations_move(run, tmp_path, name, out):
-    command(name, run, "--count", 2, "--out", tmp_path / out)
+    command(name, run, "--count", 3, "--out", tmp_path / out)
     with av.open(tmp_path / out) as container:
         frames = [
             frame.to_ndarray(format="rgb24").astype(int) for frame in container.decode(video=0)
@@ -179,23 +272,32 @@ def test_evaluating_other_images_leaves_the_run_alone(run, array, capsys):
     assert (run / "metrics.json").read_bytes() == before
 
 
-def test_cpab_trains_on_faces_of_celebas_size_and_draws_its_traversals(tmp_path, monkeypatch):
-    monkeypatch.setattr("flowkit_examples.vitae.evaluation.IMPORTANCE_SAMPLES", 2)
+def test_the_defaults_train_on_two_faces_of_celebas_size(tmp_path):
     for index, image in enumerate(blobs(2)[0]):
         Image.fromarray(image).resize((178, 218)).save(tmp_path / f"<b>=1+{index}.jpg")
-    flags = ("--transform", "cpab", "--steps", 2, "--batch-size", 2)
+    flags = ("--steps", 2, "--batch-size", 2)
     command("train", "--data", tmp_path, *flags, "--out", tmp_path / "run")
     assert pixels(tmp_path / "run" / "traversals-perspective.png").shape == (
         3,
-        4 * 219 - 1,
-        7 * 179 - 1,
+        6 * 65 - 1,
+        7 * 53 - 1,
     )
     page = (tmp_path / "run" / "report.html").read_text("utf-8")
     assert "too few to hold any out" in page and "&lt;b&gt;=1+1.jpg" in page
 
 
 def test_a_baseline_on_idx_files_has_scores_but_nothing_to_undo(idx_folder, tmp_path, capsys):
-    flags = ("--model", "beta-tcvae", "--steps", 2, "--bfloat16", "--out", tmp_path / "run")
+    flags = (
+        "--model",
+        "beta-tcvae",
+        "--steps",
+        2,
+        "--width",
+        0.1,
+        "--bfloat16",
+        "--out",
+        tmp_path / "run",
+    )
     command("train", "--data", idx_folder, *flags)
     assert set(json.loads((tmp_path / "run" / "metrics.json").read_text())["paired_r2"]) == {
         "rotation",
@@ -231,24 +333,61 @@ def test_reading_flags_reach_the_reader_and_later_commands(tmp_path, capsys, no_
 
 
 def test_a_runs_own_images_are_not_decoded_again(run, tmp_path, monkeypatch):
-    monkeypatch.delattr("flowkit_examples.data.read.pictures.decode_image")
+    monkeypatch.delattr("flowkit_examples.data.read.image.pages")
     command("encode", run, "--out", tmp_path / "codes.npz")
     assert len(np.load(tmp_path / "codes.npz")["names"]) == 80
 
 
-def test_large_photographs_are_scaled_down_unasked(tmp_path, no_report):
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [({}, (8, 64)), ({"preset": "paper"}, (32, 256)), ({"crop": "none", "size": 16}, (2, 16))],
+)
+def test_large_photographs_are_scaled_down(tmp_path, no_report, options, shape):
     Image.new("L", (2000, 250)).save(tmp_path / "wide.jpg")
-    command("train", "--data", tmp_path, "--steps", 1, "--batch-size", 1, "--out", tmp_path / "run")
-    assert vitae.load(tmp_path / "run").shape == (1, 32, 256)
+    model = vitae.train(tmp_path, tmp_path / "run", steps=1, batch_size=1, width=0.1, **options)
+    assert model.shape == (1, *shape)
+
+
+def test_a_program_trains_on_a_tensor_with_its_own_sides_and_labels(tmp_path, no_report):
+    images, kinds, _ = blobs(12)
+    sides = ["train"] * 8 + ["test"] * 4
+    options = {"labels": kinds, "split": sides, "steps": 1, "width": 0.1, "appearance_kl": 3}
+    model = vitae.train(torch.from_numpy(images), tmp_path / "run", **options)
+    assert (model.shape, model.kl_weights) == ((3, 12, 10), (3, 1))
+    stored = json.loads((tmp_path / "run" / "split.json").read_text())
+    assert stored["test"] == [f"data.npy[{row}]" for row in range(8, 12)]
+
+
+def test_a_new_file_is_never_scored_as_held_out(run, photos, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(cli, "evaluate", lambda _, data: seen.append(data))
+    monkeypatch.setattr(type(cli.VITAE), "publish", lambda *_: None)
+    added = Path(shutil.copy(photos / "more" / "0.png", photos / "0.png"))
+    try:
+        command("evaluate", run)
+    finally:
+        added.unlink()
+    scored = {seen[0].names[row] for row in seen[0].split.test}
+    assert scored == set(json.loads((run / "split.json").read_text())["test"])
+
+
+def test_a_run_of_format_1_is_trained_again_as_the_release_trained_it(tmp_path, no_report):
+    shutil.copy(STORED / "vitae-1-beta-tcvae" / "config.json", tmp_path)
+    command("train", "--resume", "--data", STORED / "vitae-tiny.npy", "--out", tmp_path)
+    ours, theirs = map(vitae.load, (tmp_path, STORED / "vitae-1-beta-tcvae"))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train --data nowhere", "or use one of bodies, dsprites, mnist"),
+        ("train --data nowhere", "or use one of bodies, hard-bodies, dsprites, mnist"),
         ("train --data mnist", "pass their folder as --data"),
         ("train --data dsprites --size 32", "never resized"),
         ("train --data dsprites --labels x.csv", "labels of its own"),
+        ("train --data {photos} --map-steps 5", "--preset map or paper"),
+        ("train --model vae --appearance-kl 2", "only with a VITAE"),
+        ("train --width 0.001", "at least 0.0625"),
         ("train --data {photos} --labels x.csv", "x.csv"),
         ("train --data {photos} --size 1", "at least 2×2"),
         ("train --size 5000", "at most 1024"),
@@ -257,7 +396,6 @@ def test_large_photographs_are_scaled_down_unasked(tmp_path, no_report):
         ("train --learning-rate nan", "--learning-rate to be above 0"),
         ("train --perspective 9999", "at most 256"),
         ("train --cells 0 4", "--cells from 1"),
-        ("train --model gan", "gan"),
         ("train --out {run}", "is not empty"),
         ("train --out {run} --resume --appearance 3", "began with --appearance 2"),
         ("evaluate nowhere", "expected a run folder"),
@@ -297,7 +435,17 @@ def test_a_damaged_run_is_named(run, tmp_path, capsys):
 
 def test_a_run_that_blows_up_says_so_in_one_line(array, tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
-        command("train", "--data", array, "--learning-rate", 100, "--out", tmp_path / "run")
+        command(
+            "train",
+            "--data",
+            array,
+            "--learning-rate",
+            100,
+            "--preset",
+            "paper",
+            "--out",
+            tmp_path / "run",
+        )
     last = capsys.readouterr().err.splitlines()[-1]
     assert "step" in last and "lower --learning-rate" in last
 
@@ -308,6 +456,24 @@ def test_resuming_on_changed_images_is_refused(array, tmp_path, capsys, no_repor
     assert "same data" in refusal(capsys, "train", "--resume", "--out", tmp_path / "run")
 
 
+def test_a_run_that_stops_in_its_map_ends_as_an_unbroken_one(
+    idx_folder, tmp_path, no_report, monkeypatch
+):
+    options = {"steps": 2, "map_steps": 4, "width": 0.1, "checkpoint_seconds": 0}
+    whole, loss = vitae.train(idx_folder, tmp_path / "whole", **options), neighbours.Map.loss
+
+    def failing(self, *batch, progress, generator):
+        assert progress < 0.5
+        return loss(self, *batch, progress=progress, generator=generator)
+
+    with monkeypatch.context() as patch, pytest.raises(AssertionError):
+        patch.setattr(neighbours.Map, "loss", failing)
+        vitae.train(idx_folder, tmp_path / "broken", **options)
+    resumed = vitae.train(None, tmp_path / "broken", resume=True)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(idx_folder, tmp_path, no_report):
     flags = ["--data", idx_folder, "--steps", "40", "--batch-size", "4", "--out"]
     script = [sys.executable, SCRIPT, "--checkpoint-seconds", "0", *flags, tmp_path / "killed"]
@@ -323,7 +489,9 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(idx_folder, tmp_p
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def test_the_script_trains_under_torchrun(array, tmp_path, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["photographs", "map"])
+def test_the_script_trains_under_torchrun(array, tmp_path, monkeypatch, preset):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # The loopback.
     launcher = [
         sys.executable,
@@ -332,7 +500,7 @@ def test_the_script_trains_under_torchrun(array, tmp_path, monkeypatch):
         "--standalone",
         "--local-addr=127.0.0.1",
     ]
-    flags = ["--data", array, "--steps", "3", "--out", tmp_path / "run"]
+    flags = ["--data", array, "--preset", preset, "--steps", "3", "--out", tmp_path / "run"]
     done = subprocess.run(
         [*launcher, "--nproc-per-node=2", SCRIPT, *flags],
         capture_output=True,

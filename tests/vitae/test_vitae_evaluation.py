@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from flowkit_examples.data.split import Split
 from flowkit_examples.vitae import Dense
 from flowkit_examples.vitae.autoencoder import Autoencoder, Draw
 from flowkit_examples.vitae.baselines import VAE
-from flowkit_examples.vitae.datasets import ImageSet, dsprites
+from flowkit_examples.vitae.data import ImageSet, open_images
 from flowkit_examples.vitae.evaluation import Coded, best_dimensions, evaluate, paired_r2
-from flowkit_examples.vitae.sources import Reading, open_images
+from flowkit_examples.vitae.recipe import Train
 
 
 class Oracle(Autoencoder):
@@ -36,7 +37,9 @@ def four_pixels(class_at, number_at):
     images[:, class_at] = classes / 3
     factors = {"number": images[:, number_at].numpy(), "class": classes.numpy()}
     splits = torch.arange(1500).split(500)
-    return ImageSet("files", 1500, lambda rows: images[rows].view(-1, 1, 2, 2), *splits, factors)
+    return ImageSet(
+        "files", 1500, lambda rows: images[rows].view(-1, 1, 2, 2), Split(*splits), factors
+    )
 
 
 def test_scores_of_a_model_whose_answers_are_known():
@@ -81,20 +84,19 @@ def test_paired_r2_credits_the_centre_of_mass_with_the_shifts_alone(idx_folder):
         xy = torch.stack([mass.sum(axis) @ torch.arange(14.0) for axis in (1, 2)], dim=1)
         return torch.cat([torch.zeros_like(xy), xy], dim=1)
 
-    data = open_images(str(idx_folder), Reading())
+    data = open_images(Train(data=str(idx_folder)))
     scores = paired_r2(Oracle(data.shape, centre), data, [2, 3])
     assert scores["x"] > 0.999 and scores["y"] > 0.999 and scores["rotation"] < 0.3
 
 
 def test_the_dscore_of_sprites_is_their_disentanglement(monkeypatch):
     monkeypatch.setattr("flowkit_examples.vitae.evaluation.IMPORTANCE_SAMPLES", 2)
-    data = dsprites()
+    data = open_images(Train(data="dsprites"))
     table = torch.from_numpy(np.stack([*data.factors.values()], 1)[:, [0, 1, 3, 4]]).float()
     data = dataclasses.replace(
         data,
         read=lambda rows: table[rows].view(-1, 1, 2, 2) / 31,
-        train=data.train[:300],
-        test=data.test[:300],
+        split=Split(*(rows[:300] for rows in data.split)),
         factors={name: data.factors[name] for name in ("shape", "scale", "x", "y")},
     )
     mixing = torch.linalg.qr(torch.randn(4, 4)).Q / table.std(0)[:, None]

@@ -12,16 +12,15 @@ from scipy import stats
 
 from flowkit.spatial import AffineExpm
 from flowkit_examples.vitae import ConditionalVITAE, Dense, UnconditionalVITAE
-from flowkit_examples.vitae.architecture import (
-    Architecture,
-    ModelName,
-    TransformName,
-    count_parameters,
-)
 from flowkit_examples.vitae.autoencoder import Draw
 from flowkit_examples.vitae.baselines import DIPVAE, VAE, BetaTCVAE, BetaVAE
+from flowkit_examples.vitae.recipe import ModelName, Recipe, TransformName, count_parameters
 
 SMALL = Dense((1, 6, 5), width=1 / 16)
+
+
+def built(model="c-vitae", shape=(1, 6, 5), width=1 / 16, **recipe):
+    return Recipe(model=model, shape=shape, width=width, **recipe).build()
 
 
 def randomised(model, scale=0.05):
@@ -81,7 +80,7 @@ def test_dip_penalty_is_the_distance_of_the_covariance_from_the_identity():
     ],
 )
 def test_each_loss_is_the_weighted_sum_of_its_terms(name, weights):
-    model, images = randomised(Architecture((1, 6, 5), name).build()), torch.rand(7, 1, 6, 5)
+    model, images = randomised(built(name)), torch.rand(7, 1, 6, 5)
     for progress, warmth in ((0, 0), (0.25, 0.5), (0.5, 1), (1, 1)):
         loss = model.loss(images, progress=progress, generator=seeded())
         assert set(loss.terms) == {"log_likelihood", *weights}
@@ -94,9 +93,7 @@ def test_each_loss_is_the_weighted_sum_of_its_terms(name, weights):
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 48, 40)])
 def test_baselines_have_as_many_parameters_as_vitae(shape, networks):
     with torch.device("meta"):
-        models = [
-            Architecture(shape, name, networks=networks).build() for name in ("c-vitae", "vae")
-        ]
+        models = [built(name, shape, 1, networks=networks) for name in ("c-vitae", "vae")]
     assert count_parameters(models[1]) == pytest.approx(count_parameters(models[0]), rel=0.02)
 
 
@@ -106,9 +103,17 @@ def test_baselines_have_as_many_parameters_as_vitae(shape, networks):
     st.sampled_from(get_args(ModelName)[:2]),
     st.sampled_from(get_args(TransformName)),
     st.sampled_from(["mlp", "conv"]),
+    st.sampled_from(
+        [
+            {},
+            *({"posed": True, "likelihood": "gaussian", "perspective": size} for size in (1, 3, 6)),
+        ]
+    ),
 )
-def test_any_size_trains_every_parameter(shape, name, transform, networks):
-    model = randomised(Architecture(shape, name, transform, networks).build(), 0.01)
+def test_any_size_trains_every_parameter(shape, name, transform, networks, more):
+    model = randomised(
+        built(name, shape, 1 / 4, transform=transform, networks=networks, **more), 0.01
+    )
     images = torch.rand(2, *shape)
     model.loss(images).total.backward()
     assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
@@ -165,7 +170,7 @@ def test_only_c_vitae_reads_the_appearance_from_the_canonical_image():
 
 @pytest.mark.parametrize("name", get_args(ModelName))
 def test_autocast_keeps_the_loss_close_and_in_float32(name):
-    model, images = randomised(Architecture((1, 6, 5), name).build(), 0.01), torch.rand(8, 1, 6, 5)
+    model, images = randomised(built(name), 0.01), torch.rand(8, 1, 6, 5)
     with torch.autocast("cpu", torch.bfloat16):
         coarse = model.loss(images, generator=seeded())
     assert {term.dtype for term in coarse.terms.values()} == {torch.float32}

@@ -1,6 +1,6 @@
 """Procedural 2-D bodies: a stand-in for the SMPL renders of Detlefsen and Hauberg (2019).
 
-The set is frozen. Published scores depend on every constant here, and a test pins the pixels.
+Both sets are frozen. Published scores depend on every constant here, and a test pins the pixels.
 """
 
 import math
@@ -18,13 +18,15 @@ ARM_DEGREES = (15.0, 45.0, 165.0, 135.0)  # From hanging straight down, in the o
 ARM_LENGTH = 13.0
 
 
-def make_bodies() -> tuple[Tensor, dict[str, Tensor]]:
+def make_bodies(hard: bool = False) -> tuple[Tensor, dict[str, Tensor]]:
     """Return the 10,000 bodies as uint8 ``(N, 1, 48, 40)`` and their factors, each ``(N,)``.
 
     Build and pose alone would trace four curves, which any code tells apart. So bodies also
-    differ a little in stature and in where they stand, as people before a camera do.
+    differ a little in stature and in where they stand, as people before a camera do. Hard bodies
+    stray further, lean by up to 20°, and hold their arms up to 12° off the pose, so that the angles
+    of two poses come within 6° of each other.
     """
-    draws = torch.from_numpy(np.random.default_rng(0).random((5, COUNT))).float()
+    draws = torch.from_numpy(np.random.default_rng(0).random((7, COUNT))).float()
     factors = {
         "pose": (draws[0] * len(POSES)).long(),
         "build": draws[1],
@@ -32,13 +34,24 @@ def make_bodies() -> tuple[Tensor, dict[str, Tensor]]:
         "x": 4 * draws[3] - 2,
         "y": 4 * draws[4] - 2,
     }
+    if hard:
+        factors |= {name: 2 * factors[name] for name in "xy"}
+        factors |= {"lean": 40 * draws[5] - 20, "arms": 24 * draws[6] - 12}
     # Small chunks stay in the processor's cache.
     chunks = zip(*(factor.split(50) for factor in factors.values()), strict=True)
     images = torch.cat([(255 * render_bodies(*chunk)).round().byte() for chunk in chunks])
     return images, factors
 
 
-def render_bodies(pose: Tensor, build: Tensor, stature: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def render_bodies(
+    pose: Tensor,
+    build: Tensor,
+    stature: Tensor,
+    x: Tensor,
+    y: Tensor,
+    lean: Tensor | float = 0.0,
+    arms: Tensor | float = 0.0,
+) -> Tensor:
     """Draw smooth-edged white silhouettes on black, as floats ``(N, 1, 48, 40)``.
 
     Args:
@@ -47,6 +60,8 @@ def render_bodies(pose: Tensor, build: Tensor, stature: Tensor, x: Tensor, y: Te
         stature: The factor on the body's height.
         x: Pixels to the right of the centre.
         y: Pixels below the centre.
+        lean: Degrees clockwise.
+        arms: Degrees by which the arms are raised above the pose's.
 
     Example:
         >>> zeros, ones = torch.zeros(2), torch.ones(2)
@@ -55,9 +70,12 @@ def render_bodies(pose: Tensor, build: Tensor, stature: Tensor, x: Tensor, y: Te
         True
     """
     pose, build, stature, x, y = (v.view(-1, 1, 1) for v in (pose, build, stature, x, y))
+    lean, arms = (torch.as_tensor(degrees).view(-1, 1, 1).deg2rad() for degrees in (lean, arms))
+    right = torch.arange(WIDTH) - (WIDTH - 1) / 2 - x
+    below = torch.arange(HEIGHT).view(-1, 1) - (HEIGHT - 1) / 2 - y
     # The body is its own mirror image, so one half is enough.
-    across = (torch.arange(WIDTH) - (WIDTH - 1) / 2 - x).abs()
-    down = (torch.arange(HEIGHT).view(-1, 1) - (HEIGHT - 1) / 2 - y) / stature
+    across = (right * lean.cos() + below * lean.sin()).abs()
+    down = (below * lean.cos() - right * lean.sin()) / stature
 
     def limb(start: tuple, end: tuple, radius: Tensor) -> Tensor:
         """The signed distance from each pixel to a segment with round ends."""
@@ -66,7 +84,7 @@ def render_bodies(pose: Tensor, build: Tensor, stature: Tensor, x: Tensor, y: Te
         along = ((px * dx + py * dy) / (dx * dx + dy * dy)).clamp(0, 1)
         return ((px - along * dx).square() + (py - along * dy).square()).sqrt() - radius
 
-    angle = torch.tensor(ARM_DEGREES)[pose] * (math.pi / 180)
+    angle = torch.tensor(ARM_DEGREES)[pose] * (math.pi / 180) + arms
     shoulder = (3.2 + 2.4 * build, -6.5)
     hand = (shoulder[0] + ARM_LENGTH * angle.sin(), shoulder[1] + ARM_LENGTH * angle.cos())
     parts = [
