@@ -4,6 +4,7 @@ Both sets are frozen. Published scores depend on every constant here, and a test
 """
 
 import math
+from functools import cache
 
 import numpy as np
 import torch
@@ -18,15 +19,16 @@ ARM_DEGREES = (15.0, 45.0, 165.0, 135.0)  # From hanging straight down, in the o
 ARM_LENGTH = 13.0
 
 
-def make_bodies(hard: bool = False) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return the 10,000 bodies as uint8 ``(N, 1, 48, 40)`` and their factors, each ``(N,)``.
+@cache
+def make_bodies(hard: bool = False, count: int = COUNT) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the first of 10,000 bodies as uint8 ``(N, 1, 48, 40)`` and their factors, each ``(N,)``.
 
     Build and pose alone would trace four curves, which any code tells apart. So bodies also
     differ a little in stature and in where they stand, as people before a camera do. Hard bodies
     stray further, lean by up to 20°, and hold their arms up to 12° off the pose, so that the angles
     of two poses come within 6° of each other.
     """
-    draws = torch.from_numpy(np.random.default_rng(0).random((7, COUNT))).float()
+    draws = torch.from_numpy(np.random.default_rng(0).random((7, COUNT))).float()[:, :count]
     factors = {
         "pose": (draws[0] * len(POSES)).long(),
         "build": draws[1],
