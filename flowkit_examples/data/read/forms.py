@@ -46,7 +46,7 @@ class SeriesSet:
         titles, width = self.titles[: len(keys[0])], len(self.values[0])
         lengths = np.array([values.shape[1] for values in self.values])
         times: Sequence[Sequence[object]] = self.times or [range(length) for length in lengths]
-        longest = times[lengths.argmax()]
+        longest = times[int(lengths.argmax())]
         if self.form == "rows" and width == 1:
             shown = [time != "" for time in longest]
             yield [*titles, *compress(longest if self.times else (f"t{t}" for t in longest), shown)]
