@@ -1,11 +1,24 @@
 """Small real files for the readers' tests."""
 
 from fractions import Fraction
+from itertools import product
 
 import av
 import numpy as np
+import pytest
 
 CODECS = {".mp4": "libx264", ".mov": "libx264", ".avi": "mpeg4", ".webm": "libvpx", ".mkv": "ffv1"}
+
+
+def sweep(**axes):
+    """Test every combination. All are marked slow, but for a few that have each value once."""
+    values = [list(axis) for axis in axes.values()]
+    quick = [tuple(v[i % len(v)] for v in values) for i in range(max(map(len, values)))]
+    cases = [
+        pytest.param(*case, marks=() if case in quick else pytest.mark.slow)
+        for case in product(*values)
+    ]
+    return pytest.mark.parametrize(list(axes), cases)
 
 
 def quadrants(height=32, width=48):

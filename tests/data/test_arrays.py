@@ -1,4 +1,6 @@
 import tracemalloc
+import zipfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from flowkit_examples.data import read_clips, read_images
 from flowkit_examples.data.read.kinds import kind_of
 from flowkit_examples.data.read.vectors import read_vectors
 from flowkit_examples.errors import InputError
-from tests.data.recordings import distance, noise
+from tests.data.recordings import distance, noise, sweep
 
 
 def bouncing(clips, frames, side=64):
@@ -23,8 +25,10 @@ def bouncing(clips, frames, side=64):
     return 255 * ring.any(2).astype(np.uint8)
 
 
-@pytest.mark.parametrize("layout", ["NTCHW", "NTHWC", "NCTHW", "TCHW", "THWC", "THW"])
-@pytest.mark.parametrize("form", ["npy", "fortran", "npz", "compressed"])
+@sweep(
+    layout=["NTCHW", "NTHWC", "NCTHW", "TCHW", "THWC", "THW"],
+    form=["npy", "fortran", "npz", "compressed"],
+)
 def test_usual_layouts_are_inferred(tmp_path, layout, form):
     clips = noise(2 if "N" in layout else 1, 5, 3 if "C" in layout else 1, 6, 8)
     array = np.einsum(f"NTCHW->{layout}", clips).copy("F" if form == "fortran" else "C")
@@ -36,8 +40,7 @@ def test_usual_layouts_are_inferred(tmp_path, layout, form):
     assert distance(torch.stack(list(read_clips(tmp_path, size=(6, 8)))), clips) == 0
 
 
-@pytest.mark.parametrize("layout", ["NTHW", "TNHW", "TNHWC", "TNCHW"])
-@pytest.mark.parametrize("count", [25, 60])
+@sweep(layout=["NTHW", "TNHW", "TNHWC", "TNCHW"], count=[25, 60])
 def test_time_first_is_told_by_the_motion(tmp_path, layout, count):
     clips = bouncing(count, 20, 32)[:, :, None]
     np.save(tmp_path / "a.npy", np.einsum(f"NTCHW->{layout}", clips))
@@ -118,6 +121,16 @@ def test_offsets_and_several_arrays(tmp_path):
         read_clips(tmp_path)
 
 
+def test_an_archive_is_not_opened_for_each_of_its_arrays(tmp_path, monkeypatch):
+    for count in (2, 20):
+        np.savez(tmp_path / f"{count}.npz", *(noise(1 + i, 8, 8) for i in range(count)))
+    monkeypatch.setattr(zipfile, "ZipFile", opened := Mock(wraps=zipfile.ZipFile))
+    read_clips(tmp_path / "2.npz", size=8)
+    for_two = opened.call_count
+    assert read_clips(tmp_path / "20.npz", size=8).lengths == list(range(1, 21))
+    assert opened.call_count == 2 * for_two > 0
+
+
 @pytest.mark.parametrize("layout", ["NHW", "NHWC", "NCHW", "HW", "HWC"])
 def test_arrays_of_images(tmp_path, layout):
     images = noise(5 if "N" in layout else 1, 3 if "C" in layout else 1, 6, 8)
@@ -154,7 +167,7 @@ def test_bad_arrays_are_named(tmp_path, read):
             read(path)
 
 
-@pytest.mark.parametrize("name", ["a.npy", "a.npz"])
+@pytest.mark.parametrize("name", ["a.npy", pytest.param("a.npz", marks=pytest.mark.slow)])
 def test_a_large_array_is_never_loaded_whole(tmp_path, name):
     array = np.zeros((4000, 64, 64), np.float32)
     (np.save if name == "a.npy" else np.savez_compressed)(tmp_path / name, array)

@@ -10,7 +10,7 @@ from scipy.signal import resample_poly, stft
 from flowkit_examples.data.read.audio import read_audio, read_spectrograms
 from flowkit_examples.data.read.kinds import kind_of
 from flowkit_examples.errors import InputError
-from tests.data.recordings import distance, write_sound
+from tests.data.recordings import distance, sweep, write_sound
 
 
 def chord(rate, seconds=0.4):
@@ -144,8 +144,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "FLOAT"])
+@sweep(name=FORMS, subtype=["PCM_16", "PCM_24", "FLOAT"])
 def test_other_forms_give_the_same_samples(tmp_path, name, subtype):
     sound = np.random.default_rng(0).integers(-99, 99, (1001, 2)) / 128
     soundfile.write(path := tmp_path / name, sound, 8000, subtype, **FORMS[name])

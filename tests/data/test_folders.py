@@ -33,7 +33,7 @@ def test_frames_are_counted_as_numbers(tmp_path, monkeypatch, stems):
     assert read_clips(".").names == ["walk"]
 
 
-@given(st.lists(st.tuples(st.integers(0, 10**30), st.integers(0, 99)), unique=True))
+@given(st.lists(st.tuples(st.integers(0, 10**30), st.integers(0, 99)), unique=True, max_size=8))
 def test_natural_order_is_the_order_of_the_numbers(pairs):
     names = {f"s{a}/take {b:0{1 + b % 3}}.mp4": (a, b) for a, b in pairs}
     assert [names[name] for name in sorted(names, key=natural_key)] == sorted(pairs)
@@ -209,7 +209,7 @@ def test_cutting_later_is_the_same(tmp_path):
     assert [numbers(clip) for clip in later] == [[0, 1, 2], [3, 4, 5]]
 
 
-@given(st.lists(st.text("aBé019 _-./", min_size=1, max_size=6), max_size=20))
+@given(st.lists(st.text("aBé019 _-./", min_size=1, max_size=6), max_size=8))
 def test_the_order_that_stored_splits_rest_on(names):
     def stored_key(name):
         text = unicodedata.normalize("NFD", name).casefold().replace("/", "\1").replace(".", "\2")

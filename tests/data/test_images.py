@@ -8,7 +8,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from flowkit_examples.data import read_clips, read_images
 from flowkit_examples.errors import InputError
-from tests.data.recordings import corners, counting, distance, noise, numbers, quadrants
+from tests.data.recordings import corners, counting, distance, noise, numbers, quadrants, sweep
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
@@ -42,8 +42,7 @@ def test_every_mode_gives_the_same_picture(tmp_path, name, mode):
     assert distance(corners(frame), quadrants(2, 2)) <= 2
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
-@pytest.mark.parametrize("orientation", range(1, 9))
+@sweep(name=["a.jpg", "a.png", "a.tif"], orientation=range(1, 9))
 def test_exif_orientation(tmp_path, name, orientation):
     image = Image.fromarray(quadrants())
     image.getexif()[0x0112] = orientation
@@ -199,8 +198,7 @@ def write_png(path, values, bits, before=b"", after=b""):
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + body + chunk(b"IEND", b""))
 
 
-@pytest.mark.parametrize("bits", [10, 12, 14, 16])
-@pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3)])
+@sweep(bits=[10, 12, 14, 16], shape=[(8, 8), (8, 8, 3)])
 def test_unused_bits_have_one_scale_for_the_set(tmp_path, caplog, bits, shape):
     expected = np.stack([noise(*shape) // 16, noise(*shape)])
     for i, values in enumerate(expected):

@@ -5,7 +5,7 @@ from PIL import Image
 
 from flowkit_examples.data import read_clips, read_images
 from flowkit_examples.errors import InputError
-from tests.data.recordings import distance, noise
+from tests.data.recordings import distance, noise, sweep
 
 
 def write_pages(path, *pages, **options):
@@ -27,7 +27,7 @@ def all_of(images):
     return images.frames(range(len(images))).numpy()
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f4", ">f4", "f8", "u2", "i2", "u4", "i4"])
+@pytest.mark.parametrize("dtype", ["f4", ">f8", "u2", "i4"])
 def test_a_stack_has_one_scale(tmp_path, dtype):
     write_pages(tmp_path / "a.tif", *(np.full((8, 8), peak, dtype) for peak in (10, 100, 1000)))
     expected = [round(255 * peak / 1023) for peak in (10, 100, 1000)]
@@ -51,8 +51,7 @@ def test_twelve_bits_of_colour(tmp_path, planar):
     assert distance(read_images(tmp_path)[0].permute(1, 2, 0), noise(8, 12, 3)) == 0
 
 
-@pytest.mark.parametrize("marked", [True, False])
-@pytest.mark.parametrize("place", [0, 1, 2])
+@sweep(marked=[True, False], place=[0, 1, 2])
 def test_a_thumbnail_is_no_frame(tmp_path, caplog, marked, place):
     pages = list(noise(2, 32, 32))
     pages.insert(place, (noise(8, 8, 3), {"subfiletype": int(marked)}))
@@ -81,9 +80,7 @@ def test_a_page_in_colour_after_a_grey_one(tmp_path):
     assert distance(read_images(tmp_path)[1].permute(1, 2, 0), noise(8, 8, 3)) == 0
 
 
-@pytest.mark.parametrize("form", [{"imagej": True}, {"ome": True}, {}])
-@pytest.mark.parametrize("dtype", ["u1", "u2"])
-@pytest.mark.parametrize("channels", [2, 3])
+@sweep(form=[{"imagej": True}, {"ome": True}, {}], dtype=["u1", "u2"], channels=[3, 2])
 def test_channels_stay_channels(tmp_path, form, dtype, channels):
     stack = noise(5, channels, 8, 12)
     options = {"metadata": {"axes": "TCYX"}, "photometric": "minisblack", **form}

@@ -15,6 +15,7 @@ from tests.data.recordings import (
     noise,
     numbers,
     quadrants,
+    sweep,
     write_sound,
     write_video,
 )
@@ -48,8 +49,7 @@ def test_b_frames_in_avi_keep_their_timing(tmp_path, codec):
     assert numbers(read_clips(tmp_path, fps=10)[0]) == list(range(14))
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.webm", "a.mkv", "a.gif"])
-@pytest.mark.parametrize("start", [0, 3.05])
+@sweep(name=["a.mp4", "a.webm", "a.mkv", "a.gif"], start=[0, 3.05])
 def test_variable_frame_rate(tmp_path, caplog, name, start):
     if name == "a.gif":
         write_gif(tmp_path / name, counting(5), duration=[100, 100, 400, 100, 100])
@@ -179,17 +179,26 @@ def test_a_change_of_size_within_a_stream(tmp_path):
         ("a.tif", None),
     ],
 )
-def test_a_truncated_file_is_damaged(tmp_path, name, options):
+@pytest.mark.parametrize("step", [0.31, pytest.param(0.07, marks=pytest.mark.slow)])
+def test_a_truncated_file_is_damaged(tmp_path, name, options, step):
     path, frames = tmp_path / name, list(noise(8, 32, 32, 3))
     write_gif(path, frames) if options is None else write_video(path, frames, **options)
     whole = path.read_bytes()
     if options != {"live": "1"}:  # A live recording does not say where it ends.
         path.write_bytes(whole + b"a phone's own trailer")
     assert read_clips(path).lengths == [8]
-    for share in np.arange(0, 0.95, 0.07):
+    for share in np.arange(0, 0.95, step):
         path.write_bytes(whole[: int(share * len(whole))])
         with pytest.raises(InputError, match=f"^cannot read .*{name}.*$"):
             read_clips(path)
+
+
+def test_a_cut_in_the_header_of_a_fragment(tmp_path):
+    path = write_video(tmp_path / "a.mp4", counting(4), movflags="frag_every_frame+empty_moov")
+    whole = path.read_bytes()
+    path.write_bytes(whole[: whole.rindex(b"moof") + 20])
+    with pytest.raises(InputError, match="cut short"):
+        read_clips(path)
 
 
 @pytest.mark.parametrize(

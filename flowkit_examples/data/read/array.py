@@ -7,7 +7,6 @@ import math
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -28,6 +27,8 @@ class StoredArray:
     """An array on disk, known by its header."""
 
     path: Path
+    archive: zipfile.ZipFile | None
+    """An .npz, open for as long as its arrays are held, so that its index is read only once."""
     member: str | None
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -40,7 +41,7 @@ class StoredArray:
 
     def values(self, most: int = _CHUNK) -> Iterator[np.ndarray]:
         """All values, in flat pieces of up to ``most``."""
-        with _open(self.path, self.member) as file:
+        with _open(self.path, self.archive, self.member) as file:
             file.read(self.start)
             for done in range(0, size := math.prod(self.shape), most):
                 count = min(most, size - done)
@@ -48,7 +49,7 @@ class StoredArray:
 
     def mapped(self) -> np.ndarray:
         """The array, mapped into memory. One from an .npz is first unpacked to a nameless file."""
-        with _open(self.path, self.member) as file:
+        with _open(self.path, self.archive, self.member) as file:
             if self.member is None:
                 return self._map(file)
             with writing():
@@ -86,14 +87,13 @@ def stored_arrays(path: Path) -> list[StoredArray]:
         packed = file.read(2) == b"PK"
     if packed:
         try:
-            with zipfile.ZipFile(path) as archive:
-                sizes = {i.filename: i.file_size for i in archive.infolist()}
+            archive = zipfile.ZipFile(path)
         except zipfile.BadZipFile as error:
             raise Damaged("the archive is cut short or damaged") from error
-        names = sorted((name for name in sizes if name.endswith(".npy")), key=natural_key)
-        found = [_header(path, name, sizes[name]) for name in names]
+        names = sorted({n for n in archive.namelist() if n.endswith(".npy")}, key=natural_key)
+        found = [_header(path, archive, name, archive.getinfo(name).file_size) for name in names]
     else:
-        found = [_header(path, None, path.stat().st_size)]
+        found = [_header(path, None, None, path.stat().st_size)]
     numeric = [array for array in found if array.dtype.kind in "buif" and 0 not in array.shape]
     if not numeric:
         if any(array.dtype.hasobject for array in found):
@@ -147,18 +147,14 @@ def arranged(array: np.ndarray, layout: str, target: str) -> np.ndarray:
     return array[(..., *[None] * len(missing))].transpose(order)
 
 
-@contextmanager
-def _open(path: Path, member: str | None) -> Iterator[IO[bytes]]:
-    if member is None:
-        with path.open("rb") as file:
-            yield file
-    else:
-        with zipfile.ZipFile(path) as archive, archive.open(member) as packed:
-            yield packed
+def _open(path: Path, archive: zipfile.ZipFile | None, member: str | None) -> IO[bytes]:
+    return archive.open(member) if archive and member else path.open("rb")
 
 
-def _header(path: Path, member: str | None, size: int) -> StoredArray:
-    with _open(path, member) as file:
+def _header(
+    path: Path, archive: zipfile.ZipFile | None, member: str | None, size: int
+) -> StoredArray:
+    with _open(path, archive, member) as file:
         try:
             if np.lib.format.read_magic(file) == (1, 0):
                 shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
@@ -169,7 +165,7 @@ def _header(path: Path, member: str | None, size: int) -> StoredArray:
         start = file.tell()
     if not dtype.hasobject and start + math.prod(shape) * dtype.itemsize > size:
         raise Damaged(f"the array is cut short, at {size:,} bytes")
-    return StoredArray(path, member, shape, dtype, fortran, start)
+    return StoredArray(path, archive, member, shape, dtype, fortran, start)
 
 
 def _offsets(index: StoredArray, main: StoredArray) -> tuple[int, ...]:

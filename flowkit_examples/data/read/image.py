@@ -45,6 +45,11 @@ def probe(path: Path, options: Options) -> Header:
         return Header((1 if _is_grey(image) else 3, height, width), frames, levels)
 
 
+def is_stack(path: Path) -> bool:
+    with open_image(path) as image:
+        return len(_frame_numbers(image)) > 1
+
+
 def pages(path: Path, options: Options, framing: Framing, start: int = 0) -> Iterator[Image.Image]:
     """The file's frames with at most 8 bits to a channel, each good until the next is asked for."""
     with open_image(path) as image:

@@ -1,6 +1,7 @@
 """Reading a user's videos and images: which files are recordings, and what their frames become.
 
 Each kind of file has a module with ``probe`` and ``decode``, and with ``pages`` if it holds images.
+Those for image files also have ``is_stack``.
 """
 
 import re
@@ -311,7 +312,7 @@ def _with_folders_of_frames(reader: _Reader) -> _Reader:
 
 def _is_stack(path: Path, options: Options) -> bool:
     try:
-        return _kind(path, options).probe(path, options).frames > 1
+        return _kind(path, options).is_stack(path)
     except DECODING_ERRORS:
         return False
 

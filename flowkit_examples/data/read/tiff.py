@@ -46,6 +46,11 @@ def probe(path: Path, options: Options) -> Header:
         return Header((channels, *sides), len(stack.frames), levels, note=note)
 
 
+def is_stack(path: Path) -> bool:
+    with _open(path) as stack:
+        return len(stack.frames) > 1
+
+
 def pages(path: Path, options: Options, framing: Framing, start: int = 0) -> Iterator[Image.Image]:
     with _open(path) as stack:
         for frame in stack.frames[start:]:
@@ -84,7 +89,7 @@ class _Stack:
         check_frames(self.path, count := series.size // series.keyframe.size)
         axes = "".join(takewhile(lambda axis: axis not in "YXS", series.axes))
         shape, planes = series.shape[: len(axes)], np.arange(count)
-        if not series.is_truncated and any(page is None for page in series):  # In other files.
+        if series.kind == "ome" and any(page is None for page in series):  # In other files.
             axes, planes = "I", np.flatnonzero([page is not None for page in series])
         elif math.prod(shape) != count or (axes == "C" and count > 3):
             axes = "I"  # ImageJ's format calls a lone axis channels unless it is told otherwise.
@@ -158,6 +163,8 @@ def _open(path: Path) -> Iterator[_Stack]:
         try:
             tiff = closing.enter_context(tifffile.TiffFile(file, _multifile=False))
             yield _Stack(path, tiff, closing)
+        except tifffile.TiffFileError as error:
+            raise Damaged(str(error)) from error
         except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
             raise Damaged(f"its header is damaged: {error}") from error
 

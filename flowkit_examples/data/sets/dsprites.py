@@ -1,17 +1,15 @@
 """dSprites (Matthey et al., 2017): drawn on demand, or read from the published ``.npz``."""
 
 import math
-import zipfile
-import zlib
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, reading
+from flowkit_examples.data.read.array import stored_arrays
 from flowkit_examples.data.sets.sprites import render
-from flowkit_examples.errors import InputError
 
 __all__ = ["DSprites", "holds_dsprites"]
 
@@ -68,44 +66,26 @@ def holds_dsprites(path: Path) -> bool:
     if not path.is_file() or path.suffix.lower() != ".npz":
         return False
     try:
-        with zipfile.ZipFile(path) as archive, archive.open("imgs.npy") as file:
-            shape = _header(file)[0]
-            return shape[1:] == (SIDE, SIDE) and (
-                shape[0] == COUNT or "latents_classes.npy" in archive.namelist()
-            )
-    except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        stored = stored_arrays(path)[0]
+    except DECODING_ERRORS:
         return False
-
-
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if np.lib.format.read_magic(file) == (1, 0):
-        return np.lib.format.read_array_header_1_0(file)
-    return np.lib.format.read_array_header_2_0(file)
+    if not stored.archive or stored.member != "imgs.npy" or stored.shape[1:] != (SIDE, SIDE):
+        return False
+    return stored.shape[0] == COUNT or "latents_classes.npy" in stored.archive.namelist()
 
 
 def _read(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            with archive.open("imgs.npy") as file:
-                bits = _pack(file)
-            if "latents_classes.npy" not in archive.namelist() and len(bits) == COUNT:
-                return bits, None
-            with archive.open("latents_classes.npy") as file:
-                classes = np.lib.format.read_array(file, allow_pickle=False)
-        if classes.shape != (len(bits), 6):
-            raise ValueError(f"latents_classes has shape {classes.shape}, not ({len(bits)}, 6)")
-    except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot read {path} as dSprites: {error}; fetch it again") from error
+    with reading(path):
+        stored = stored_arrays(path)[0]
+        if stored.shape[1:] != (SIDE, SIDE) or stored.shape[0] > COUNT or stored.fortran:
+            raise Damaged(f"expected up to {COUNT} 64×64 images in C order, got {stored.shape}")
+        bits = np.empty((stored.shape[0], SIDE * SIDE // 8), np.uint8)
+        for i, pixels in enumerate(stored.values(CHUNK * SIDE * SIDE)):
+            bits[i * CHUNK : (i + 1) * CHUNK] = np.packbits(pixels > 0).reshape(-1, bits.shape[1])
+        with np.load(path) as archive:
+            classes = archive.get("latents_classes")
+        if classes is None and len(bits) == COUNT:
+            return bits, None
+        if np.shape(classes) != (len(bits), 6):
+            raise Damaged(f"expected latents_classes of ({len(bits)}, 6), got {np.shape(classes)}")
     return bits, classes[:, 1:]  # The first factor is the colour, which is always white.
-
-
-def _pack(file: IO[bytes]) -> np.ndarray:
-    shape, fortran_order, dtype = _header(file)
-    if shape[1:] != (SIDE, SIDE) or shape[0] > COUNT or fortran_order or dtype.kind not in "buif":
-        raise ValueError(f"imgs is {dtype} {shape}, not up to {COUNT} 64×64 images in C order")
-    bits = np.empty((shape[0], SIDE * SIDE // 8), np.uint8)
-    for start in range(0, len(bits), CHUNK):
-        rows = bits[start : start + CHUNK]
-        pixels = np.frombuffer(file.read(len(rows) * SIDE * SIDE * dtype.itemsize), dtype)
-        rows[:] = np.packbits(pixels.reshape(len(rows), SIDE * SIDE) > 0, axis=1)
-    return bits

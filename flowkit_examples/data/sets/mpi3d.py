@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flowkit_examples.data.damage import DECODING_ERRORS, reason
+from flowkit_examples.data.damage import DECODING_ERRORS, reading
 from flowkit_examples.data.read.array import StoredArray, stored_arrays
 from flowkit_examples.data.sets.moving_sprites import random_walk
-from flowkit_examples.errors import InputError
 
 STATIC = {"colour": 6, "shape": 6, "size": 2, "camera": 3, "light": 3}
 """In the file's order. The arm's horizontal and vertical steps follow, the last varying fastest."""
@@ -59,10 +58,8 @@ class ArmClips:
         for name, classes in STATIC.items():
             scene = scene * classes + self.factors[name]
         self._rows = ((scene[:, None] * _STEPS + tracks[0]) * _STEPS + tracks[1]).flatten()
-        try:
+        with reading(stored.path):
             self._images = stored.mapped()
-        except DECODING_ERRORS as error:
-            raise InputError(f"cannot read {stored.path} ({reason(error)}); replace it") from error
         side = min(size, *stored.shape[1:3])
         self.shape: tuple[int, ...] = (3, side, side)
         self.lengths = [frames] * count
