@@ -1,7 +1,7 @@
 """Invertible parts for learning disentangled representations.
 
 Import the package that you need: ``flowkit.flows``, ``flowkit.posteriors``, ``flowkit.spatial``,
-``flowkit.losses`` or ``flowkit.metrics``.
+``flowkit.registration``, ``flowkit.losses`` or ``flowkit.metrics``.
 """
 
 __version__ = "0.1.0"

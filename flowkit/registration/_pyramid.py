@@ -1,0 +1,110 @@
+"""A pair of images at several sizes, and what a misalignment costs at each."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from flowkit.losses._similarity import correlator, mutual_information, standardised, weighted_mean
+from flowkit.spatial.sampling import blurred, sample
+
+# Each level is this much smaller than the next, down to a longest side of about _TOP pixels.
+_RATIO, _TOP, _THINNEST = 1.5, 16, 8
+# The variance of every level's blur, in its own pixels².
+_BLUR = 0.4
+_WINDOWS = {1: 9, 2: 5, 3: 3}
+# A variance, as a share of the image's, and a disagreement, that are put down to noise.
+_FLAT, _FLOOR = 1e-2, 2e-2
+
+Cost = Callable[[Tensor], Tensor]
+
+
+def _correlation(fixed: Tensor, weights: Tensor) -> Cost:
+    correlations = correlator(fixed, weights, _WINDOWS[fixed.ndim - 2], _FLAT)
+    # With a logarithm for each window, those that cannot match, as at an occlusion, pull little.
+    return lambda x: _per_row(weighted_mean((1 + _FLOOR - correlations(x)).log(), weights)) / 2
+
+
+def _squared(fixed: Tensor, weights: Tensor) -> Cost:
+    return lambda x: _per_row(weighted_mean((x - fixed).square(), weights) + _FLOOR / 20).log() / 2
+
+
+def _information(fixed: Tensor, weights: Tensor) -> Cost:
+    bins = min(max(round(fixed.shape[2:].numel() ** 0.5 / 2), 8), 32)
+    return lambda x: -mutual_information(x, fixed, bins=bins, mask=weights)
+
+
+def _per_row(values: Tensor) -> Tensor:
+    return values.flatten(1).mean(1)
+
+
+# Each cost is in nats for a pixel, so that one weight of smoothness serves all three.
+SIMILARITIES = {"correlation": _correlation, "squared": _squared, "information": _information}
+
+
+class Level(NamedTuple):
+    """The images at one size, ``(B, C, ...)``, and the weights of the fixed one's pixels."""
+
+    moving: Tensor
+    fixed: Tensor
+    weights: Tensor
+    similarity: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.fixed.shape[2:])
+
+    def mismatch(self, sources: Tensor | None = None) -> Cost:
+        """The cost ``(B,)`` of reading the moving image at places ``(B, ndim, *shape)``.
+
+        Pixels whose present ``sources`` lie outside it are left out. That is settled here, once,
+        or pushing pixels out of view would pay.
+        """
+        weights = self.weights
+        if sources is not None:
+            weights = weights * (sources.abs().amax(1, keepdim=True) <= 1.001)
+        cost = SIMILARITIES[self.similarity](self.fixed, weights)
+        return lambda places: cost(sample(self.moving, places.movedim(1, -1), "linear", "border"))
+
+
+def pyramid(moving: Tensor, fixed: Tensor, weights: Tensor, similarity: str) -> list[Level]:
+    """The levels, coarsest first. What a pixel of no weight holds reaches none of them."""
+    shape, everywhere = fixed.shape[2:], torch.ones_like(moving[:, :1])
+    if similarity == "squared":
+        both = standardised(_side_by_side(moving, fixed), _side_by_side(everywhere, weights))
+        left, right = both.tensor_split([moving.shape[2:].numel()], 2)
+        moving, fixed = left.view_as(moving), right.view_as(fixed)
+    else:
+        moving, fixed = standardised(moving, everywhere), standardised(fixed, weights)
+    weighted = torch.cat([weights, weights * fixed], 1)
+    moving, weighted = (_blurred(x, [_BLUR] * len(shape)) for x in (moving, weighted))
+    levels: list[Level] = []
+    while not levels or max(shape) / _RATIO ** len(levels) >= _TOP:
+        size = [max(round(n / _RATIO ** len(levels)), min(n, _THINNEST)) for n in shape]
+        moving, weighted = _shrunk(moving, size), _shrunk(weighted, size)
+        weights = weighted[:, :1]
+        levels.append(
+            Level(moving, weighted[:, 1:] / weights.clamp(min=1e-12), weights, similarity)
+        )
+    return levels[::-1]
+
+
+def resized(images: Tensor, size: Sequence[int]) -> Tensor:
+    mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
+    return interpolate(images, tuple(size), mode=mode, align_corners=True)
+
+
+def _side_by_side(left: Tensor, right: Tensor) -> Tensor:
+    return torch.cat([left.flatten(2), right.flatten(2)], 2)
+
+
+def _blurred(images: Tensor, variances: list[float]) -> Tensor:
+    return blurred(images, images.new_tensor(variances).view(1, -1, *[1] * len(variances)))
+
+
+def _shrunk(images: Tensor, size: list[int]) -> Tensor:
+    size = [min(pair) for pair in zip(size, images.shape[2:], strict=True)]
+    variances = [_BLUR * ((n / m) ** 2 - 1) for n, m in zip(images.shape[2:], size, strict=True)]
+    return resized(_blurred(images, variances), size) if any(variances) else images
