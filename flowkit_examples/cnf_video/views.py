@@ -37,15 +37,18 @@ class Viewer:
         )
         return maps.permute(0, 3, 2, 1).flip(2)[:, None]
 
-    def swap_grid(self, rows: Batch, columns: Batch, donors: bool = True) -> Tensor:
-        """Decode each row's f with each column's λ."""
+    def swaps(self, rows: Batch, columns: Batch) -> Tensor:
+        """Decode each row's f with each column's λ, as ``(rows, columns, T, C, H, W)``."""
         statics, _ = self.model.encode(rows[0], lengths=rows[1])
         _, dynamic = self.model.encode(columns[0], lengths=columns[1])
-        lengths, frames = columns[1], dynamic.shape[1]
+        lengths = columns[1]
         swaps = [
             self.model.decode(f.expand(len(dynamic), -1), dynamic, lengths=lengths) for f in statics
         ]
-        grid = torch.stack([self.draw((swap, lengths)) for swap in swaps])
+        return torch.stack([self.draw((swap, lengths)) for swap in swaps])
+
+    def swap_grid(self, rows: Batch, columns: Batch, donors: bool = True) -> Tensor:
+        grid, frames = self.swaps(rows, columns), columns[0].shape[1]
         if not donors:
             return pictures.tile(grid)
         return pictures.with_donors(grid, self.draw(rows, frames), self.draw(columns))
