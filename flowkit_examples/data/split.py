@@ -124,8 +124,3 @@ def _set_aside(
 def _draw(*key: object) -> float:
     """A number from 0 to 1 that depends on the key alone."""
     return int.from_bytes(hashlib.blake2b(ascii(key).encode(), digest_size=6).digest()) / 2**48
-
-
-def split(sources: Sequence, *, test_fraction: float = 0.2) -> tuple[list[int], list[int]]:
-    sides = by_position(sources, test=test_fraction)
-    return sides.train.tolist(), sides.test.tolist()
