@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,14 +70,18 @@ def broadcast_batch(size: int, other: int, name: str) -> int:
     return other if size == 1 else size
 
 
-def is_recorded(tensor: Tensor) -> bool:
-    """Whether a compiler or a tracer is following this tensor, or it has no values at all."""
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler or a tracer is following this tensor."""
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or tensor.is_meta
-        or isinstance(tensor, FakeTensor)
+        or isinstance(tensor, FakeTensor | FunctionalTensor)
     )
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether it is traced, or has no values at all."""
+    return is_traced(tensor) or tensor.is_meta
 
 
 def under_torch_func() -> bool:
@@ -125,7 +130,7 @@ def constant(like: Tensor, make: Callable[..., Any], *arguments: Hashable) -> Te
     if torch.compiler.is_dynamo_compiling():
         return _compiled_constant(like.dtype, like.device, make, *arguments)
     # A tensor that was made under a tracer or a transform must not outlive it.
-    fresh = is_recorded(like) or under_torch_func()
+    fresh = is_traced(like) or under_torch_func()
     return (_upload if fresh else _kept_constant)(like.dtype, like.device, make, *arguments)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -155,7 +156,9 @@ def _inverse(linear: Tensor) -> Tensor:
 
 
 class _AffineFamily(Family):
-    __call__: Callable[[Tensor], Affine]
+    if TYPE_CHECKING:
+
+        def __call__(self, theta: Tensor) -> Affine: ...
 
     def __init__(self, ndim: int = 2, *, shape: Sequence[int] | None = None) -> None:
         if ndim not in (1, 2, 3):
@@ -190,7 +193,9 @@ class AffineExpm(_AffineFamily):
         tensor([[[-0.5000,  1.0000]]])
     """
 
-    __call__: Callable[[Tensor], ExponentialMap]
+    if TYPE_CHECKING:
+
+        def __call__(self, theta: Tensor) -> ExponentialMap: ...
 
     def _build(self, theta: Tensor, dtype: torch.dtype) -> Affine:
         return ExponentialMap(self._as_rows(theta), self.ndim, dtype)

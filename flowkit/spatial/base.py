@@ -7,7 +7,7 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from flowkit.spatial._checks import (
     result_dtype,
     working_dtype,
 )
+from flowkit.spatial.trees import register_tree
 
 Change = Callable[[Tensor], Tensor]
 
@@ -62,6 +63,9 @@ class Diffeomorphism(ABC):
         >>> (shift ** torch.tensor([0.5, 2.0]))[1](torch.tensor([[0.0]])).flatten()
         tensor([0.5000])
     """
+
+    def __init_subclass__(cls) -> None:
+        register_tree(cls, Diffeomorphism)
 
     @property
     def batch_size(self) -> int:
@@ -255,7 +259,9 @@ class Family(nn.Module, ABC):
     """
 
     # nn.Module says Any. Each family narrows this to the kind of transform that it gives.
-    __call__: Callable[[Tensor], Diffeomorphism]
+    if TYPE_CHECKING:
+
+        def __call__(self, theta: Tensor) -> Diffeomorphism: ...
 
     def __init__(self, ndim: int, num_params: int) -> None:
         super().__init__()

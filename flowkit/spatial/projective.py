@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -112,7 +113,9 @@ class Homography(Family):
                  [-1.3333,  1.3333]]])
     """
 
-    __call__: Callable[[Tensor], HomographyMap]
+    if TYPE_CHECKING:
+
+        def __call__(self, theta: Tensor) -> HomographyMap: ...
 
     def __init__(self, *, shape: Sequence[int] | None = None) -> None:
         super().__init__(2, 8)

@@ -1,6 +1,7 @@
 """Every family that is under contract, and the truths that it is held to."""
 
 import copy
+import os
 
 import numpy as np
 import pytest
@@ -37,7 +38,7 @@ class Zoom(CustomFamily):
         return points * theta[:, None].exp(), theta.sum(1, keepdim=True).expand(points.shape[:2])
 
 
-FAMILIES = [
+USUAL = [
     AffineExpm(1),
     AffineExpm(2),
     AffineExpm(3, shape=(3, 5, 9)),
@@ -61,12 +62,32 @@ FAMILIES = [
         for backend in ("numba", "torch")
     ),
 ]
+FUSED = [
+    CPAB((2, 3), sliding=True, backend="triton"),
+    *(
+        CPAB(cells, zero_boundary, backend="triton")
+        for cells in [(5,), (2, 3), (2, 3, 2)]
+        for zero_boundary in (True, False)
+    ),
+]
+FAMILIES = USUAL + FUSED
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# Triton's kernels run on a GPU, or in its interpreter if that was asked for.
+on_triton = [] if INTERPRETED else [pytest.mark.cuda]
 
 
 def over(*kinds):
-    return pytest.mark.parametrize(
-        "family", [f for f in FAMILIES if isinstance(f, kinds)], ids=repr
-    )
+    chosen = [f for f in FAMILIES if isinstance(f, kinds)]
+    cases = [pytest.param(f, marks=_marks(f), id=repr(f)) for f in chosen]
+    return pytest.mark.parametrize("family", cases)
+
+
+def _marks(family):
+    if family in FUSED:
+        return on_triton
+    # The plain backend is slow, and test_cpab.py holds all its cases to the kernel.
+    plain = getattr(family, "backend", None) == "torch"
+    return [pytest.mark.slow] if plain and (family.ndim != 2 or family.zero_boundary) else []
 
 
 def draw(family, seed, strength=0.3, count=20):
@@ -77,6 +98,13 @@ def draw(family, seed, strength=0.3, count=20):
     if isinstance(family, Homography):
         theta = theta / 4  # The horizon stays far from the points.
     return theta, 2.4 * torch.rand(2, count, family.ndim, **options) - 1.2
+
+
+def results(family, theta, points):
+    """The moved points and log-determinants, and the gradients of both."""
+    inputs = theta.clone().requires_grad_(), points.clone().requires_grad_()
+    moved, logdet = family(inputs[0]).with_logdet(inputs[1])
+    return moved, logdet, *torch.autograd.grad(moved.sin().sum() + logdet.sin().sum(), inputs)
 
 
 def kinks(family):

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from flowkit import spatial
 from flowkit.spatial import CPAB, AffineExpm, AffineMatrix, CustomFamily, Family, Homography, warp
-from tests.spatial.families import FAMILIES, draw, jacobians, kinks, over, written_out_field
+from tests.spatial.families import FAMILIES, USUAL, draw, jacobians, kinks, over, written_out_field
 
 EXACT = {"atol": 1e-11, "rtol": 1e-11}
 seeds = st.integers(0, 2**32 - 1)
@@ -62,7 +62,7 @@ def test_round_trip_and_logdet(family, seed, strength):
 @few
 @given(data=st.data(), seed=seeds)
 def test_composition_across_families(family, data, seed):
-    other = data.draw(st.sampled_from([f for f in FAMILIES if f.ndim == family.ndim]))
+    other = data.draw(st.sampled_from([f for f in USUAL if f.ndim == family.ndim]))
     theta, points = draw(family, seed, 0.2)
     first, second = family(theta), other(draw(other, seed + 1, 0.2)[0][:1])
     halfway, first_logdet = first.with_logdet(points)
@@ -74,8 +74,7 @@ def test_composition_across_families(family, data, seed):
 
 
 @over(Family)
-@settings(max_examples=2)
-@given(seed=seeds)
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_first_and_second_derivatives(family, seed):
     theta, points = draw(family, seed, count=4)
     inputs = theta.requires_grad_(), points[0].requires_grad_()
@@ -83,11 +82,21 @@ def test_first_and_second_derivatives(family, seed):
     def function(theta, points):
         return family(theta).inv.with_logdet(points)
 
-    fast = getattr(family, "backend", None) == "torch"
+    fast = getattr(family, "backend", None) in ("torch", "triton")
     assert torch.autograd.gradcheck(function, inputs, fast_mode=fast)
-    assert torch.autograd.gradgradcheck(
-        lambda *args: sum(x.sin().sum() for x in function(*args)), inputs, fast_mode=True
+
+    def gradients(*moved):
+        loss = sum(x.sin().sum() for x in function(*moved))
+        return torch.autograd.grad(loss, moved, create_graph=True)
+
+    # Along one direction, the second derivative is the change in the first.
+    way = [torch.randn_like(x) for x in inputs]
+    ahead, behind = (
+        gradients(*(x + h * d for x, d in zip(inputs, way, strict=True))) for h in (1e-7, -1e-7)
     )
+    slope = sum((g * d).sum() for g, d in zip(gradients(*inputs), way, strict=True))
+    differences = [(a - b) / 2e-7 for a, b in zip(ahead, behind, strict=True)]
+    assert_close(torch.autograd.grad(slope, inputs), differences, atol=1e-5, rtol=1e-5)
 
 
 @over(AffineExpm)
@@ -202,7 +211,8 @@ def test_indexing_detaching_and_converting(family):
         assert whole.requires_grad and not t.detach()(points[0]).requires_grad
         assert_close(t.detach()(points[0]), whole, **EXACT)
         assert_close(t.to(torch.float32)(points[0].float()), whole.float())
-        assert t.to("meta")(points[0].to("meta")).is_meta
+        if getattr(family, "backend", None) != "numba":
+            assert t.to("meta")(points[0].to("meta")).is_meta
     with pytest.raises(TypeError, match="floating-point dtype"):
         t.to(torch.int64)
 

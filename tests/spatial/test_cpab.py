@@ -8,17 +8,11 @@ from torch.testing import assert_close
 from flowkit.spatial import CPAB
 from flowkit.spatial.cpab import compiled
 from flowkit.spatial.cpab.mesh import build_mesh
+from tests.spatial.families import kinks, results
 
 backends = pytest.mark.parametrize("backend", ["numba", "torch"])
 meshes = pytest.mark.parametrize("cells", [(7,), (3, 4), (2, 3, 3)], ids=str)
 boundaries = pytest.mark.parametrize("zero_boundary", [True, False])
-
-
-def results(family, theta, points):
-    """The moved points and log-determinants, and the gradients of both."""
-    inputs = theta.clone().requires_grad_(), points.clone().requires_grad_()
-    moved, logdet = family(inputs[0]).with_logdet(inputs[1])
-    return moved, logdet, *torch.autograd.grad(moved.sin().sum() + logdet.sin().sum(), inputs)
 
 
 def field_of_strength(family, lipschitz, rows=3):
@@ -160,19 +154,42 @@ def test_blocks_and_tapes_do_not_change_the_result(monkeypatch, limits):
     assert_close(results(family, theta, points), expected, atol=1e-11, rtol=1e-11)
 
 
-@pytest.mark.filterwarnings("ignore:.torch.jit.script")  # Forward mode itself calls it.
-def test_jacobians_by_repeated_backward_passes_and_by_torch_func():
+def test_a_backward_pass_may_be_repeated():
     family, theta, points = CPAB((2, 2)), 0.3 * torch.randn(1, 10), torch.rand(2, 3).T
+    expected = torch.func.jacrev(lambda x: family(x)(points))(theta)
+    assert_close(torch.autograd.functional.jacobian(lambda x: family(x)(points), theta), expected)
 
-    def move(theta):
-        return family(theta)(points)
 
-    expected = torch.autograd.functional.jacobian(move, theta)
-    assert_close(torch.func.jacrev(move)(theta), expected)
-    with pytest.raises(NotImplementedError, match='backend="torch"'):
-        torch.func.jacfwd(move)(theta)
-    family = CPAB((2, 2), backend="torch")
-    assert_close(torch.func.jacfwd(move)(theta), expected)
+@pytest.mark.parametrize(
+    ("cells", "backend"),
+    [((16,), "numba"), ((4, 4), "numba"), ((3, 3, 3), "numba"), ((4, 4), "torch")],
+)
+def test_a_wild_field_has_finite_gradients(cells, backend):
+    family = CPAB(cells, backend=backend)
+    theta, points = 50 * torch.randn(2, family.num_params), kinks(family)[::7].float()
+    assert all(x.isfinite().all() for x in results(family, theta, points))
+
+
+@meshes
+def test_an_overflow_from_upstream_is_not_hidden(cells):
+    family = CPAB(cells)
+    theta = (0.1 * torch.randn(2, family.num_params)).requires_grad_()
+    scales = torch.tensor([1, torch.inf]).view(2, 1, 1)
+    (scales * family(theta)(torch.rand(5, len(cells)))).sum().backward()
+    assert theta.grad.isfinite().all(1).tolist() == [True, False]
+
+
+@boundaries
+@pytest.mark.parametrize("size", [1e-12, 1e-3, 0.3, 2])
+def test_the_closed_form_agrees_with_the_steps(zero_boundary, size):
+    """Nearly equal speeds take the series of the closed form, and a drift crosses many cells."""
+    closed, plain = (CPAB((9,), zero_boundary, backend=name) for name in ("numba", "torch"))
+    drift = torch.tensor([[0.0], [1], [-1.7]], dtype=torch.float64)
+    theta = drift + size * torch.randn(3, closed.num_params, dtype=torch.float64)
+    points = 2.6 * torch.rand(3, 50, 1, dtype=torch.float64) - 1.3
+    assert_close(
+        results(closed, theta, points), results(plain, theta, points), atol=1e-9, rtol=1e-9
+    )
 
 
 def test_memory_grows_with_the_cells():

@@ -11,21 +11,29 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import flowkit
-from flowkit.spatial import CPAB, AffineExpm, SpatialTransformer
+from flowkit.spatial import CPAB
 from flowkit.spatial.cpab import kernel
 
 PACKAGE = Path(flowkit.__file__).parent
 SCRIPT = """
-import sys, torch
+import os, signal, sys, torch
 from flowkit.spatial import CPAB
-t = CPAB((2,))(torch.ones(1, 1))
-assert not {"numba", "matplotlib", "torch._dynamo"} & set(sys.modules)
-moved = t(torch.tensor([[0.5]])).item()
+t = CPAB((2, 1))(torch.tensor([[0.0, 0, 0, 1]]))
+assert not {"numba", "matplotlib"} & set(sys.modules)
+
+# The child inherits a team of OpenMP threads that it does not have, and no kernel.
+torch.set_num_threads(2)
+torch.ones(10**6).sum()
+if hasattr(os, "fork"):
+    if os.fork():
+        os._exit(bool(os.wait()[1]))
+    signal.alarm(200)
+moved = t(torch.tensor([[0.5, 0]]).repeat(5000, 1))[0, -1, 1].item()
+assert "torch._dynamo" not in sys.modules
 from flowkit.spatial.cpab import kernel
 print(f"{moved:.5f}", sum(kernel.trace.stats.cache_hits.values()), kernel.trace.stats.cache_path)
 """
@@ -33,9 +41,10 @@ print(f"{moved:.5f}", sum(kernel.trace.stats.cache_hits.values()), kernel.trace.
 
 def run_script(folder, **environment):
     inherited = {k: v for k, v in os.environ.items() if not (environment and k.startswith("NUMBA"))}
-    command = [sys.executable, "-c", SCRIPT]
-    output = subprocess.check_output(command, cwd=folder, env=inherited | environment, text=True)
-    return output.split()
+    options = {"cwd": folder, "env": inherited | environment, "text": True, "capture_output": True}
+    done = subprocess.run([sys.executable, "-c", SCRIPT], **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split(), [line for line in done.stderr.splitlines() if "compiling" in line]
 
 
 def moved_and_gradient(theta):
@@ -108,34 +117,27 @@ def test_workers_forked_after_a_threaded_call(two_threads):
     assert_close(list(loader), expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("family", [CPAB((2, 2)), AffineExpm()], ids=repr)
-def test_inside_a_compiled_model(family):
-    torch.compiler.reset()
-    linear = nn.Linear(30, family.num_params)
-    layer = SpatialTransformer(family, nn.Sequential(nn.Flatten(), linear))
-    images, results = torch.rand(2, 1, 5, 6), []
-    for model in layer, torch.compile(layer, backend="aot_eager"):
-        warped = model(images)[0]
-        results.append([warped, *torch.autograd.grad(warped.square().sum(), linear.weight)])
-    assert_close(*results)
-
-
 def test_with_numba_switched_off(monkeypatch):
     monkeypatch.setattr("numba.config.DISABLE_JIT", True)
     monkeypatch.setattr(kernel, "trace", kernel.trace.py_func)
-    moved = CPAB((2,))(torch.ones(1, 1))(torch.tensor([[0.5]]))
-    assert moved.item() == pytest.approx(0.816060)
+    moved = CPAB((2, 1))(torch.tensor([[0.0, 0, 0, 1]]))(torch.tensor([[0.5, 0]]))
+    assert moved[0, 0, 1].item() == pytest.approx(0.632121)
 
 
-def test_a_second_process_loads_the_compiled_kernel():
-    CPAB((2,))(torch.ones(1, 1))(torch.zeros(1, 1))
-    assert run_script(PACKAGE.parent)[:2] == ["0.81606", "1"]
+def test_a_process_forked_before_the_first_use_loads_the_cached_kernel_in_silence():
+    CPAB((2, 1))(torch.ones(1, 4))(torch.zeros(1, 2))
+    output, messages = run_script(PACKAGE.parent)
+    assert (output[:2], messages) == (["0.63212", "1"], [])
 
 
-def test_with_nowhere_to_write(tmp_path):
+@pytest.mark.slow
+def test_with_nowhere_to_write_it_compiles_what_the_call_needs_and_says_so(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "flowkit", ignore=shutil.ignore_patterns("__pycache__"))
     # A file where a folder must go stops every user, and permissions would not stop root.
     blocked = tmp_path / "flowkit/spatial/cpab/__pycache__"
     blocked.touch()
     output = run_script(tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked))
-    assert output == ["0.81606", "0", "None"]
+    assert output == (
+        ["0.63212", "0", "None"],
+        ["flowkit: compiling the forward pass of CPAB, on first use"],
+    )

@@ -1,18 +1,15 @@
-"""Runs the kernel on tensors, a block of points at a time, and joins it to autograd."""
+"""Runs the CPU kernels on tensors, a block of points at a time."""
 
 import threading
-from collections.abc import Iterator
-from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from flowkit.spatial._checks import largest, no_autocast, uncompiled
-from flowkit.spatial.cpab import kernel, vectorised
-from flowkit.spatial.cpab.limits import KERNEL_STEPS, SLACK, too_strong
+from flowkit.spatial.cpab import kernel, line
+from flowkit.spatial.cpab.limits import KERNEL_STEPS, MAX_GRADIENT, SLACK, TERMS, too_strong
 from flowkit.spatial.cpab.mesh import Mesh
 from flowkit.spatial.cpab.threads import parallel_map
 
@@ -32,42 +29,111 @@ class Tape(NamedTuple):
     pieces: np.ndarray
 
 
+Kept = dict[int, list[Tape]]
+
+
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().contiguous().numpy()
+
+
+class _Paths:
+    """The paths of points ``(B, N, ndim)`` under velocities ``(B, V, ndim)``."""
+
+    def __init__(self, mesh: Mesh, velocities: Tensor, points: Tensor) -> None:
+        self.mesh, self.shape, self.dtype = mesh, points.shape, points.dtype
+        self.velocities = _array(velocities)
+        if np.abs(self.velocities).max(initial=0) > MAX_SPEED / mesh.cells.max():
+            raise too_strong(KERNEL_STEPS)
+        shared = points.stride(0) == 0
+        self.points = _array(points[:1] if shared else points).reshape(-1, self.shape[2])
+        total = self.shape[0] * self.shape[1]
+        self.blocks = range(0, total, min(max(-(-total // BLOCKS), LEAST_BLOCK), MOST_BLOCK))
+
+    def stop(self, block: int) -> int:
+        return min(block + self.blocks.step, self.blocks.stop)
+
+    def empty_ends(self, size: int) -> kernel.Ends:
+        dtype = self.points.dtype
+        return kernel.Ends(np.empty((size, self.shape[2]), dtype), np.empty(size, dtype))
+
+    def summed(self, add: Callable[[int, np.ndarray], None], *row_shape: int) -> np.ndarray:
+        """Let each block add to zeros for its own rows, and sum the blocks in their order."""
+
+        def run(block: int) -> tuple[int, np.ndarray]:
+            first, last = block // self.shape[1], (self.stop(block) - 1) // self.shape[1]
+            add(block, part := np.zeros((last - first + 1, *row_shape)))
+            return first, part
+
+        total = np.zeros((self.shape[0], *row_shape))
+        for first, part in parallel_map(run, self.blocks):
+            total[first : first + len(part)] += part
+        return total
+
+
+class _Lines(_Paths):
+    """In 1-D a path is cheaper to follow again than to keep."""
+
+    def __init__(self, mesh: Mesh, velocities: Tensor, points: Tensor) -> None:
+        super().__init__(mesh, velocities, points)
+        self.cells = int(mesh.cells[0])
+        self.free = slice(None) if len(mesh.vertices) > self.cells else slice(1, -1)
+        self.speeds = np.zeros((self.shape[0], self.cells + 1))
+        self.speeds[:, self.free] = self.velocities[..., 0]
+        self.speeds *= self.cells / 2
+
+    def forward(self, ends: kernel.Ends, kept: Kept | None) -> None:
+        arrays = self.points.ravel(), ends.moved.ravel(), ends.logdet
+
+        def run(block: int) -> None:
+            boxes = np.empty(self.cells + 2, line.BOX)
+            line.trace(self.speeds, self.mesh.bounds[0], boxes, *arrays, block, self.stop(block))
+
+        parallel_map(run, self.blocks)
+
+    def backward(self, grads: kernel.Ends, by_points: np.ndarray, kept: Kept) -> np.ndarray:
+        arrays = self.points.ravel(), grads.moved.ravel(), grads.logdet, by_points.ravel()
+
+        def add(block: int, out: np.ndarray) -> None:
+            boxes = np.empty(self.cells + 2, line.BOX)
+            line.backpropagate(self.speeds, boxes, *arrays, out, block, self.stop(block))
+
+        total = self.summed(add, self.cells + 3) * (self.cells / 2)
+        total[:, 1] += total[:, 0]
+        total[:, -2] += total[:, -1]
+        return total[:, 1:-1][:, self.free, None]
 
 
 class _Room(threading.local):
     """The kernel's working memory, of which each thread gets its own."""
 
     def __init__(self, simplices: int) -> None:
-        self.fields, self.stamps = np.empty(simplices, kernel.FIELD), np.full(simplices, -1, "i8")
-        self.paths = np.empty(kernel.WAVE, kernel.PATH)
-        self.notes = np.empty(kernel.WAVE, kernel.NOTE)
-        self.series = np.zeros(1, kernel.SERIES)
+        self.arrays = (
+            np.empty(simplices, kernel.FIELD),
+            np.full(simplices, -1, "i8"),
+            np.empty(kernel.WAVE, kernel.PATH),
+            np.zeros(1, kernel.SHARED),
+        )
         self.tape = np.empty(KERNEL_STEPS + 1, kernel.PIECE)
 
 
-class Paths:
-    """The paths of points ``(1 or B, N, ndim)`` under velocities ``(B, V, ndim)``."""
-
+class _Simplices(_Paths):
     def __init__(self, mesh: Mesh, velocities: Tensor, points: Tensor) -> None:
+        super().__init__(mesh, velocities, points)
         batch, vertices, ndim = velocities.shape
-        self.mesh, self.points, self.slack = mesh, _array(points), SLACK[points.dtype]
-        self.velocities = np.zeros((batch, vertices + 1, 4))
-        self.velocities[:, :-1, :ndim] = _array(velocities)
-        self.shape = (batch, points.shape[1], ndim)
-        self.constants = (0,) * ndim, (0,) * kernel.TERMS[self.points.dtype]
-        total = batch * points.shape[1]
-        self.blocks = range(0, total, min(max(-(-total // BLOCKS), LEAST_BLOCK), MOST_BLOCK))
+        self.padded = np.zeros((batch, vertices + 1, 4))
+        self.padded[:, :-1, :ndim] = self.velocities
         self.room = _Room(len(mesh.neighbours))
 
-    def forward(self, kept: dict[int, list[Tape]] | None) -> tuple[Tensor, Tensor]:
-        """The ends and log-determinants. The tapes of the blocks that fit go into ``kept``."""
-        moved, logdet = self._empty_results()
+    def job(self) -> kernel.Job:
+        _, count, ndim = self.shape
+        lengths = (0,) * ndim, (0,) * TERMS[self.dtype]
+        slack = SLACK[self.dtype]
+        return kernel.Job(self.mesh, self.padded, count, slack, *self.room.arrays, *lengths)
 
+    def forward(self, ends: kernel.Ends, kept: Kept | None) -> None:
         def run(block: int) -> None:
             allowance, tapes = 0 if kept is None else KEPT_PIECES // len(self.blocks), []
-            for start, stop, pieces in self._trace(block, moved, logdet):
+            for start, stop, pieces in self.trace(block, _from(block, ends)):
                 allowance -= len(pieces)
                 if allowance >= 0:
                     # NumPy copies bytes far faster than records.
@@ -76,111 +142,76 @@ class Paths:
                 kept[block] = tapes
 
         parallel_map(run, self.blocks)
-        return torch.from_numpy(moved), torch.from_numpy(logdet)
 
-    def backward(
-        self, kept: dict[int, list[Tape]], grad_moved: Tensor, grad_logdet: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The gradients in the velocities, and in the points of every row."""
-        _, count, ndim = self.shape
-        by_moved, by_logdet = _array(grad_moved).reshape(-1, ndim), _array(grad_logdet).reshape(-1)
-        by_points, scratch = np.empty_like(by_moved), self._empty_results()
+    def backward(self, grads: kernel.Ends, by_points: np.ndarray, kept: Kept) -> np.ndarray:
+        count = self.shape[1]
 
-        def run(block: int) -> tuple[int, np.ndarray]:
-            first_row, last_row = block // count, (block + self.blocks.step - 1) // count
-            total, room = np.zeros(self.velocities[first_row : last_row + 1].shape), self.room
-            for start, stop, pieces in kept.get(block) or self._trace(block, *scratch):
-                kernel.backpropagate(
-                    self.mesh,
-                    self.velocities,
-                    pieces,
-                    start,
-                    count,
-                    self.slack,
-                    room.fields,
-                    room.stamps,
-                    room.notes,
-                    room.series,
-                    np.empty((stop - start, 4)),
-                    by_moved[start:stop],
-                    by_logdet[start:stop],
-                    by_points[start:stop],
-                    total[start // count - first_row :],
-                    *self.constants,
-                )
-            return first_row, total
+        def add(block: int, out: np.ndarray) -> None:
+            tapes = kept.get(block) or self.trace(block, self.empty_ends(self.blocks.step))
+            for start, stop, pieces in tapes:
+                running, rows = np.empty((stop - start, 4)), out[start // count - block // count :]
+                arrays = _from(start, grads), running, by_points[start:], rows
+                kernel.backpropagate(self.job(), pieces, start, *arrays)
 
-        by_velocities = np.zeros_like(self.velocities)
-        for row, total in parallel_map(run, self.blocks):
-            by_velocities[row : row + len(total)] += total
-        return (
-            torch.from_numpy(by_velocities[:, :-1, :ndim]).to(grad_moved.dtype),
-            torch.from_numpy(by_points).view(self.shape),
-        )
+        return self.summed(add, *self.padded.shape[1:])[:, :-1, : self.shape[2]]
 
-    def _trace(self, start: int, moved: np.ndarray, logdet: np.ndarray) -> Iterator[Tape]:
-        """Trace one block. Each tape is overwritten by the next."""
-        stop = min(start + self.blocks.step, self.blocks.stop)
-        room, wave = self.room, self.room.paths
-        arguments = (self.mesh, self.velocities, self.points, moved, logdet)
+    def trace(self, block: int, ends: kernel.Ends) -> Iterator[Tape]:
+        """Trace one block, into ``ends`` from their start. Each tape is overwritten by the next."""
+        start, stop, wave, tape = block, self.stop(block), kernel.WAVE, self.room.tape
         while start < stop:
-            memory = room.fields, room.stamps, wave, room.series, room.tape
-            end, length = kernel.trace(
-                *arguments, start, stop, self.slack, *memory, *self.constants
-            )
-            if length == kernel.TOO_STRONG:
-                raise too_strong(KERNEL_STEPS)
-            if end == start:  # The paths are so long that one wave overflows the tape.
-                wave = wave[: len(wave) // 2]
+            rest = _from(start - block, ends)
+            end, length = kernel.trace(self.job(), self.points, rest, tape, start, stop, wave)
+            if end == start and length != kernel.TOO_STRONG and wave > 1:
+                wave //= 2  # The paths are so long that one wave overflows the tape.
                 continue
-            yield Tape(start, end, room.tape[:length])
+            if end == start or length == kernel.TOO_STRONG:
+                raise too_strong(KERNEL_STEPS)
+            yield Tape(start, end, tape[:length])
             start = end
 
-    def _empty_results(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.empty(self.shape, self.points.dtype), np.empty(self.shape[:2], self.points.dtype)
+
+def _from(start: int, ends: kernel.Ends) -> kernel.Ends:
+    return kernel.Ends(ends.moved[start:], ends.logdet[start:])
 
 
-class _Integrate(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        mesh: Mesh, velocities: Tensor, points: Tensor, kept: dict[int, list[Tape]] | None
-    ) -> tuple[Tensor, Tensor]:
-        return Paths(mesh, velocities, points).forward(kept)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
-        ctx.mesh, velocities, points, ctx.kept = inputs
-        ctx.save_for_backward(velocities, points)
-
-    @staticmethod
-    @uncompiled
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor, Tensor, None]:
-        velocities, points = ctx.saved_tensors
-        # A graph can outlive its backward pass, as the loss in a log does; the tapes must not.
-        kept, ctx.kept = ctx.kept or {}, None
-        if torch.is_grad_enabled():  # A second derivative may follow, which needs autograd's graph.
-            with no_autocast(points.device):
-                integrate = partial(vectorised.integrate, ctx.mesh)
-                by_velocities, by_points = torch.func.vjp(integrate, velocities, points)[1](grads)
-        else:
-            by_velocities, by_points = Paths(ctx.mesh, velocities, points).backward(kept, *grads)
-        return None, by_velocities, by_points, None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise NotImplementedError('the kernel has no forward mode; use CPAB(..., backend="torch")')
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *arguments: Any) -> NoReturn:
-        raise NotImplementedError("the kernel has no vmap; give theta a row for each transform")
+def _paths(mesh: Mesh, velocities: Tensor, points: Tensor) -> _Lines | _Simplices:
+    return (_Lines if points.shape[2] == 1 else _Simplices)(mesh, velocities, points)
 
 
-def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the points are after unit time, and log|det J|."""
-    # The kernel's vectors exist only in compiled code.
-    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
-        return vectorised.integrate(mesh, velocities, points)
-    if largest(velocities.detach().abs()) * int(mesh.cells.max()) > MAX_SPEED:
-        raise too_strong(KERNEL_STEPS)
-    needs_grad = torch.is_grad_enabled() and (velocities.requires_grad or points.requires_grad)
-    return _Integrate.apply(mesh, velocities, points, {} if needs_grad else None)
+def flow(
+    mesh: Mesh, velocities: Tensor, points: Tensor, kept: Kept | None = None
+) -> tuple[Tensor, Tensor]:
+    """The ends and log-determinants. The tapes of the blocks that fit go into ``kept``."""
+    paths = _paths(mesh, velocities, points)
+    paths.forward(ends := paths.empty_ends(paths.blocks.stop), kept)
+    moved, logdet = ends.moved.reshape(points.shape), ends.logdet.reshape(points.shape[:2])
+    return torch.from_numpy(moved), torch.from_numpy(logdet)
+
+
+def pull_back(
+    mesh: Mesh,
+    velocities: Tensor,
+    points: Tensor,
+    grad_moved: Tensor,
+    grad_logdet: Tensor,
+    kept: Kept | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The gradients in the velocities and in the points."""
+    grads = kernel.Ends(
+        _array(grad_moved).reshape(-1, points.shape[2]), _array(grad_logdet).ravel()
+    )
+    by_points = np.empty_like(grads.moved)
+    by_velocities = _paths(mesh, velocities, points).backward(grads, by_points, kept or {})
+    bound = MAX_GRADIENT[points.dtype]
+    if not all(
+        -bound < x.min(initial=0) and x.max(initial=0) < bound for x in (by_velocities, by_points)
+    ):
+        # An overflow from before must stay one, since a gradient scaler looks for it.
+        sound = grad_moved.isfinite().all(2) & grad_logdet.isfinite()
+        rows, each = sound.all(1).view(-1, 1, 1).numpy(), sound.reshape(-1, 1).numpy()
+        by_velocities = np.where(rows, by_velocities.clip(-bound, bound), np.nan)
+        by_points = np.where(each, by_points.clip(-bound, bound), np.nan)
+    return (
+        torch.from_numpy(np.ascontiguousarray(by_velocities, by_points.dtype)),
+        torch.from_numpy(by_points.reshape(points.shape)),
+    )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from flowkit.spatial._checks import (
     check_sizes,
     constant,
+    is_readable,
     largest,
     no_autocast,
     uncompiled,
@@ -22,14 +23,14 @@ from flowkit.spatial._checks import (
 from flowkit.spatial.base import Family, FieldMap
 from flowkit.spatial.cpab import vectorised
 from flowkit.spatial.cpab.constraints import incompressible_basis, tangential
-from flowkit.spatial.cpab.mesh import Mesh, build_mesh
+from flowkit.spatial.cpab.limits import MAX_COORDINATE
+from flowkit.spatial.cpab.mesh import build_mesh
+from flowkit.spatial.cpab.operators import Setting, integrate
 from flowkit.spatial.cpab.prior import FieldPrior, smoothness_prior
 
-_BACKENDS = ("auto", "numba", "torch")
+_BACKENDS = ("auto", "numba", "torch", "triton")
 _SWITCHES = ("zero_boundary", "sliding", "volume_preserving")
 _MAX_CELLS = 2**17
-# Beyond this, a point's weights could overflow.
-_MAX_COORDINATE = 1e30
 
 
 @dataclass(eq=False, repr=False)
@@ -41,46 +42,52 @@ class CPABMap(FieldMap):
     _backend: str
 
     @property
-    def _mesh(self) -> Mesh:
-        return build_mesh(self._cells, self._border)
-
-    @property
     def lipschitz(self) -> Tensor:
         """L, the largest spectral norm of the field's matrix on any simplex, of shape ``(B,)``.
 
         The map stretches or squeezes no distance by more than exp(L).
         """
         with no_autocast(self._layout.device):
-            matrices = vectorised.matrices(self._mesh, self._theta)
+            matrices = vectorised.matrices(self._cells, self._border, self._theta)
             return torch.linalg.matrix_norm(matrices, 2).amax(1).to(self._layout.dtype)
 
-    @uncompiled
     def velocity(self, points: Tensor) -> Tensor:
         """The field at points ``(N, ndim)`` or ``(B, N, ndim)``, of shape ``(B, N, ndim)``."""
         points, dtype = self._prepare(points)
         _check_finite(points)
         with no_autocast(points.device):
             velocities = self._theta.to(points.dtype)
-            return vectorised.velocity(self._mesh, velocities, points).to(dtype)
+            return vectorised.velocity(self._cells, self._border, velocities, points).to(dtype)
 
-    @uncompiled
     def _move_with_logdet(self, points: Tensor) -> tuple[Tensor, Tensor]:
         _check_finite(points)
-        integrate = vectorised.integrate
-        if self._backend != "torch" and points.is_cpu:
-            from flowkit.spatial.cpab.compiled import integrate
-        velocities = self._theta.to(points.dtype)
-        if len(velocities) != 1:
-            return integrate(self._mesh, velocities, points)
-        moved, logdet = integrate(self._mesh, velocities, points.flatten(0, 1)[None])
-        return moved.reshape(points.shape), logdet.reshape(points.shape[:2])
+        backend = self._backend
+        if backend == "auto":
+            backend = "numba" if points.is_cpu else "torch"
+        _check_device(backend, points)
+        velocities, setting = (
+            self._theta.to(points.dtype),
+            Setting(self._cells, self._border, backend),
+        )
+        if self.batch_size == 1:
+            moved, logdet = integrate(velocities, points.flatten(0, 1)[None], setting)
+            return moved.reshape(points.shape), logdet.reshape(points.shape[:2])
+        moved, logdet = integrate(velocities, points.expand(self.batch_size, -1, -1), setting)
+        return moved, logdet
 
 
 def _check_finite(points: Tensor) -> None:
-    if not (size := largest(points.detach().abs())) <= _MAX_COORDINATE:
+    if is_readable(points) and not (size := largest(points.detach().abs())) <= MAX_COORDINATE:
         raise ValueError(
-            f"expected finite points, at most {_MAX_COORDINATE:g} from the origin, got {size:g}; "
+            f"expected finite points, at most {MAX_COORDINATE:g} from the origin, got {size:g}; "
             "the domain is [-1, 1] on each axis"
+        )
+
+
+def _check_device(backend: str, theta: Tensor) -> None:
+    if backend == "numba" and not theta.is_cpu:
+        raise ValueError(
+            f'backend="numba" needs theta on the CPU, got {theta.device}; use backend="auto"'
         )
 
 
@@ -100,7 +107,8 @@ class CPAB(Family):
         zero_boundary: Whether the border, and everything outside it, stays in place. If not, the
             field outside is v(clamp(x)).
         backend: ``"numba"`` is the compiled kernel, for the CPU. ``"torch"`` is plain PyTorch, for
-            any device. ``"auto"`` chooses by the device of theta.
+            any device. ``"auto"`` chooses between those by the device of theta. ``"triton"`` is the
+            fused kernel for CUDA, which has not been run on a GPU; see :doc:`/deployment`.
         sliding: Let the border's points slide along it, but not leave it. Its vertices are then
             free, whatever ``zero_boundary`` says, and their components across it are ignored.
         volume_preserving: Follow the nearest field to theta that has no divergence, so that the
@@ -115,7 +123,10 @@ class CPAB(Family):
         tensor([0.2642, 0.8161, 1.0000])
     """
 
-    __call__: Callable[[Tensor], CPABMap]
+    if TYPE_CHECKING:
+
+        def __call__(self, theta: Tensor) -> CPABMap: ...
+
     _like: Tensor
     sliding = volume_preserving = False
 
@@ -124,7 +135,7 @@ class CPAB(Family):
         cells: Sequence[int] = (4, 4),
         zero_boundary: bool = True,
         *,
-        backend: Literal["auto", "numba", "torch"] = "auto",
+        backend: Literal["auto", "numba", "torch", "triton"] = "auto",
         sliding: bool = False,
         volume_preserving: bool = False,
     ) -> None:
@@ -205,10 +216,7 @@ class CPAB(Family):
         return f"cells={self.cells}, {border}, backend={self.backend!r}{chosen}"
 
     def _build(self, theta: Tensor, dtype: torch.dtype) -> CPABMap:
-        if self.backend == "numba" and not theta.is_cpu:
-            raise ValueError(
-                f'backend="numba" needs theta on the CPU, got {theta.device}; use backend="auto"'
-            )
+        _check_device(self.backend, theta)
         if self.volume_preserving:
             basis = constant(theta, incompressible_basis, self.cells, self._border)
             with no_autocast(theta.device):

@@ -4,35 +4,38 @@ It takes the same steps as ``kernel``, which explains them, but sums the plain T
 leaves the gradient to autograd. Paths run along the last axis of every tensor.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from flowkit.spatial._checks import largest
-from flowkit.spatial.cpab.limits import SLACK, VECTORISED_STEPS, too_strong
-from flowkit.spatial.cpab.mesh import Mesh
+from flowkit.spatial._checks import constant, largest
+from flowkit.spatial.cpab.limits import MAX_GRADIENT, SLACK, VECTORISED_STEPS, too_strong
+from flowkit.spatial.cpab.mesh import Mesh, build_mesh
 
 # The first term left out of a step's series is below the rounding error.
 _TERMS = {torch.float32: 10, torch.float64: 18}
 
 
-def velocity(mesh: Mesh, velocities: Tensor, points: Tensor) -> Tensor:
+def velocity(cells: tuple[int, ...], border: str, velocities: Tensor, points: Tensor) -> Tensor:
     """The field with velocities ``(B, V, ndim)`` at points ``(1 or B, N, ndim)``."""
-    mesh = _tensors(mesh, points)
+    mesh = _tensors(cells, border, points)
     simplex, weights = _locate(mesh, points)
-    rows = torch.arange(len(velocities), device=points.device)[:, None, None]
+    rows = torch.arange(velocities.shape[0], device=points.device)[:, None, None]
     at_vertices = pad(velocities, (0, 0, 0, 1))[rows, mesh.vertex_ids[simplex]]
     return (weights[..., None] * at_vertices).sum(2)
 
 
-def matrices(mesh: Mesh, velocities: Tensor) -> Tensor:
+def matrices(cells: tuple[int, ...], border: str, velocities: Tensor) -> Tensor:
     """The transpose of the field's A on each simplex, ``(B, S, ndim, ndim)``."""
-    return _matrices(_tensors(mesh, velocities), velocities)
+    return _matrices(_tensors(cells, border, velocities), velocities)
 
 
-def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+def integrate(
+    cells: tuple[int, ...], border: str, velocities: Tensor, points: Tensor
+) -> tuple[Tensor, Tensor]:
     """Where points ``(1 or B, N, ndim)`` are after unit time, and log|det J|."""
-    mesh, slack = _tensors(mesh, points), SLACK[points.dtype]
+    mesh, slack = _tensors(cells, border, points), SLACK[points.dtype]
     generators, traces, radii = _fields(mesh, velocities)
     if not largest(radii) < VECTORISED_STEPS:
         raise too_strong(VECTORISED_STEPS)
@@ -69,37 +72,37 @@ def integrate(mesh: Mesh, velocities: Tensor, points: Tensor) -> tuple[Tensor, T
     return moved + (moved.clamp(-bounds, bounds) - moved).detach(), logdet[order]
 
 
-def _tensors(mesh: Mesh, points: Tensor) -> Mesh:
-    """The tables without their padding, on the device of the points."""
-    ndim = points.shape[-1]
-    trimmed = mesh._replace(
-        bounds=mesh.bounds[:ndim],
-        vertex_ids=mesh.vertex_ids[:, : ndim + 1],
-        to_weights=mesh.to_weights[:, [*range(ndim), 3], : ndim + 1],
-        to_point=mesh.to_point[:, : ndim + 1, :ndim],
-        hops=mesh.hops[:, : ndim + 1, : ndim + 1],
-    )
-    dtypes = {"f": points.dtype, "i": torch.int64, "b": torch.bool}
-    return Mesh._make(
-        torch.as_tensor(table, dtype=dtypes[table.dtype.kind], device=points.device)
-        for table in trimmed
-    )
+def _tensors(cells: tuple[int, ...], border: str, like: Tensor) -> Mesh:
+    """The tables without their padding, on the device of ``like``."""
+    return Mesh(*[constant(like, _trimmed, cells, border, name) for name in Mesh._fields])
+
+
+def _trimmed(cells: tuple[int, ...], border: str, name: str) -> np.ndarray:
+    axes, corners = slice(len(cells)), slice(len(cells) + 1)
+    parts = {
+        "bounds": axes,
+        "vertex_ids": (..., corners),
+        "to_weights": (..., [*range(len(cells)), 3], corners),
+        "to_point": (..., corners, axes),
+        "hops": (..., corners, corners),
+    }
+    return getattr(build_mesh(cells, border), name)[parts.get(name, ...)]
 
 
 def _locate(mesh: Mesh, points: Tensor) -> tuple[Tensor, Tensor]:
     """The simplex of each point, as ``Mesh.lookup`` describes it, and the weights in it."""
-    x = points.detach()
+    x = points.detach().nan_to_num()
     scaled = (x.clamp(-1, 1) + 1) * (mesh.cells / 2)
     cell = scaled.long().minimum(mesh.cells - 1)
     sizes = mesh.cells + 2
     box = ((cell + 1 + (x > 1).long() - (x < -1).long()) * (sizes.cumprod(0) // sizes)).sum(-1)
-    match (scaled - cell).unbind(-1):
-        case u, v:
-            code = (u > v) + 2 * (u + v > 1)
-        case u, v, w:
-            code = (u > v) + 2 * (v > w) + 4 * (u > w)
-        case _:
-            code = torch.zeros_like(box)
+    inner, code = (scaled - cell).unbind(-1), torch.zeros_like(box)
+    if len(inner) == 2:
+        u, v = inner
+        code = (u > v) + 2 * (u + v > 1)
+    if len(inner) == 3:
+        u, v, w = inner
+        code = (u > v) + 2 * (v > w) + 4 * (u > w)
     simplex = mesh.lookup[box, code]
     return simplex, (pad(points, (0, 1), value=1.0)[..., None] * mesh.to_weights[simplex]).sum(-2)
 
@@ -174,7 +177,7 @@ def _saturate(gradient: Tensor | None) -> Tensor | None:
     """Keep a fixed point that repels hard from giving inf · 0 where the gradient is zero."""
     if gradient is None:
         return None
-    bound = torch.finfo(gradient.dtype).max ** 0.75
+    bound = MAX_GRADIENT[gradient.dtype]
     return torch.where(gradient.isfinite(), gradient.clamp(-bound, bound), gradient)
 
 

@@ -1,0 +1,163 @@
+"""The fused kernels: on a GPU, in Triton's interpreter, and through its compiler."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from flowkit.spatial import CPAB, AffineExpm, warp
+from tests.spatial.families import INTERPRETED, draw, on_triton, results
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+ROOT = Path(__file__).parents[2]
+FUSED = "flowkit.spatial.cpab.fused"
+
+
+def fused(test):
+    return on_triton[0](test) if on_triton else test
+
+
+def run(*arguments, interpret):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
+    options = {"cwd": ROOT, "env": environment, "text": True, "capture_output": True}
+    done = subprocess.run([sys.executable, *arguments], **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_interpreter_crosses_a_wall_as_the_closed_form_does():
+    """Under v = θ(1 − |x|), −½ reaches 1 − 2exp(−θ), and log|det J| is 2 log 2 − θ."""
+    script = """
+import torch
+from flowkit.spatial import CPAB
+theta = torch.ones(1, 1, dtype=torch.float64, requires_grad=True)
+moved, logdet = CPAB((2,), backend="triton")(theta).with_logdet(torch.tensor([[-0.5]]))
+(moved + 10 * logdet).backward()
+print(f"{moved.item():.9f} {logdet.item():.9f} {theta.grad.item():.9f}")
+"""
+    output = run("-c", script, interpret=True)
+    assert output.split() == ["0.264241118", "0.386294361", "-9.264241118"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["test_contract.py", "test_triton.py"])
+def test_the_gpus_tests_pass_in_the_interpreter(file):
+    chosen = "triton" if file == "test_contract.py" else "fused_"
+    command = "-m", "pytest", "-q", f"tests/spatial/{file}", "-k", chosen, "-m", "not cuda"
+    assert " passed" in run(*command, interpret=True)
+
+
+@pytest.mark.slow
+def test_the_kernels_build_for_an_h100():
+    cases = [f"{ndim},{dtype}" for ndim in (1, 2, 3) for dtype in ("float32", "float64")]
+    run("-m", "tests.spatial.build_for_hopper", *cases, interpret=False)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter takes any device")
+@pytest.mark.slow
+def test_the_cpu_is_refused():
+    with pytest.raises(ValueError, match="needs theta on a CUDA device"):
+        CPAB((2,), backend="triton")(torch.ones(1, 1))(torch.zeros(1, 1))
+
+
+@fused
+@pytest.mark.parametrize("cells", [(7,), (3, 4), (2, 3, 3)], ids=str)
+def test_fused_float32_agrees_with_the_cpus_float64(cells):
+    family = CPAB(cells, False, backend="triton")
+    theta, points = (x.float() for x in draw(family, 0, 0.15, count=200))
+    exact = results(CPAB(cells, False), theta.double(), points.double())
+    found = [x.double() for x in results(family, theta, points)]
+    assert_close(found[:2], exact[:2], atol=1e-5, rtol=0)
+    for x, y in zip(found[2:], exact[2:], strict=True):
+        assert (x - y).norm() < 1e-4 * y.norm()
+
+
+@fused
+def test_fused_rings_and_shares_do_not_change_the_result(monkeypatch):
+    """Paths outrun their rings, and rows straddle both blocks and programs."""
+    for name, value in {"RING": 2, "BLOCK": 4, "PROGRAMS": 2}.items():
+        monkeypatch.setattr(f"{FUSED}.{name}", value)
+    theta = torch.tensor([[1.0], [-0.8], [0.5]]).double() + 0.1 * torch.randn(3, 6).double()
+    points = torch.tensor([[-0.9], [0.1], [0.8]]).double()
+    found = results(CPAB((5,), False, backend="triton"), theta, points)
+    assert_close(found, results(CPAB((5,), False), theta, points), atol=1e-11, rtol=1e-11)
+
+
+@fused
+def test_fused_gradients_hold_where_the_field_squeezes_past_rounding():
+    """Every path ends on the same float32, so none could be followed back from its end."""
+    theta, points = torch.tensor([[25.0]]), torch.tensor([[-1.0], [-0.9], [0.3]])
+    found = results(CPAB((2,), backend="triton"), theta, points)
+    assert_close(found, results(CPAB((2,)), theta, points), atol=1e-4, rtol=1e-4)
+
+
+@fused
+def test_fused_failures_are_nan_and_spare_the_other_rows(monkeypatch):
+    monkeypatch.setattr(f"{FUSED}.FUSED_STEPS", 12)
+    family = CPAB((20,), False, backend="triton")
+    theta = torch.tensor([[0.01], [torch.nan], [0.01], [2], [0.01]]).repeat(1, 21)
+    theta[4, 0] = 1e7
+    points = torch.tensor([-0.95, -0.95, torch.inf, -0.95, -0.95]).view(5, 1, 1)
+
+    each = torch.func.vmap(lambda a, b: family(a[None]).with_logdet(b))
+
+    def move(theta):  # Under vmap, nothing on the CPU reads the values first.
+        return SimpleNamespace(with_logdet=partial(each, theta))
+
+    for x in results(move, theta, points):
+        assert x.isnan().flatten(1).any(1).tolist() == [False, True, True, True, True]
+
+
+def cuda_step(family, theta, images):
+    leaves = [x.clone().requires_grad_() for x in (theta, images)]
+    return torch.autograd.grad(warp(leaves[1], family(leaves[0])).square().sum(), leaves)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", [AffineExpm(), CPAB(backend="triton")], ids=repr)
+def test_a_step_on_the_gpu_never_waits(family):
+    inputs = 0.1 * torch.randn(4, family.num_params).cuda(), torch.rand(4, 3, 32, 32).cuda()
+    expected = cuda_step(family, *inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = cuda_step(family, *inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_many_points_on_the_gpu_agree_with_the_cpu(backend):
+    theta, points = draw(CPAB((8, 8)), 0, 0.1, count=100_000)
+    found = results(CPAB((8, 8), backend=backend), theta.cuda(), points.cuda())
+    expected = results(CPAB((8, 8)), theta, points)
+    assert_close(found, expected, atol=1e-8, rtol=1e-8, check_device=False)
+
+
+@pytest.mark.cuda
+def test_the_gpu_repeats_its_bits_when_asked_to():
+    family = CPAB(backend="triton")
+    inputs = [x.float().cuda() for x in draw(family, 0, count=100_000)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_close(results(family, *inputs), results(family, *inputs), atol=0, rtol=0)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.cuda
+def test_inductor_on_the_gpu():
+    family = CPAB(backend="triton")
+    theta, points = (x.cuda() for x in draw(family, 0))
+    compiled = torch.compile(lambda theta: family(theta)(points), fullgraph=True)
+    found, expected = compiled(theta.requires_grad_()), family(theta)(points)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(x.sin().sum(), theta) for x in (found, expected)))
