@@ -1,7 +1,9 @@
 """Right-padded batches of sequences."""
 
+from collections.abc import Callable, Sequence
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def frame_mask(x: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -63,11 +65,48 @@ def fill_padding(x: Tensor, mask: Tensor | None, value: float = 0.0) -> Tensor:
     return torch.where(mask.reshape(*mask.shape, *[1] * (x.ndim - 2)), x, value)
 
 
+def map_real_frames(
+    function: Callable[..., Sequence[Tensor]],
+    mask: Tensor | None,
+    *inputs: Tensor,
+    alone: bool = False,
+) -> list[Tensor]:
+    """Apply a function of rows ``(N, ...)`` to the real frames of ``(B, T, ...)``. Padding gives 0.
+
+    Selecting frames makes a shape depend on values, which stalls a GPU and breaks a traced graph.
+    There, unless the real frames must come ``alone``, one of them stands in for the padding.
+    """
+    shape, rows = inputs[0].shape[:2], [x.flatten(0, 1) for x in inputs]
+    if mask is None:
+        return [y.unflatten(0, shape) for y in function(*rows)]
+    if alone or can_read(mask):
+        outputs = function(*(x[mask] for x in inputs))
+        return [y.new_zeros(*shape, *y.shape[1:]).index_put((mask,), y) for y in outputs]
+    real = mask.flatten()
+    chosen = torch.arange(real.shape[0], device=mask.device)
+    if real.shape[0]:
+        chosen = chosen.where(real, real.int().argmax())
+    outputs = function(
+        *(fill_padding(x, mask).flatten(0, 1).index_select(0, chosen) for x in inputs)
+    )
+    return [fill_padding(y.unflatten(0, shape), mask) for y in outputs]
+
+
+def batch_statistics(module: nn.Module) -> nn.Module | None:
+    """Find a part of a module that, in its present mode, normalises by the batch."""
+    for part in module.modules():
+        # nflows' class, and the base of PyTorch's, have no ancestor in common.
+        named = any(kind.__name__.endswith("BatchNorm") for kind in type(part).__mro__)
+        if named and (part.training or getattr(part, "running_mean", 0) is None):
+            return part
+    return None
+
+
 def can_read(x: Tensor) -> bool:
     """Whether Python may look at the values: not by stalling CUDA, and not in a traced graph."""
     if torch.compiler.is_compiling():
         return False
-    return type(x) in (Tensor, torch.nn.Parameter) and not (x.is_cuda or x.is_meta)
+    return type(x) in (Tensor, nn.Parameter) and not (x.is_cuda or x.is_meta)
 
 
 def at_least_float32(x: Tensor) -> Tensor:

@@ -32,3 +32,11 @@ def standard_normal(
         return torch.randn(shape, dtype=like.dtype, device=like.device)
     noise = torch.randn(shape, dtype=like.dtype, device=generator.device, generator=generator)
     return noise.to(like.device, non_blocking=noise.is_cpu)
+
+
+def uniform(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Likewise draw from [0, 1), in the default dtype."""
+    if generator is None:
+        return torch.rand(shape, device=like.device)
+    draws = torch.rand(shape, device=generator.device, generator=generator)
+    return draws.to(like.device, non_blocking=draws.is_cpu)

@@ -10,6 +10,7 @@ from flowkit.flows._affine import ConditionalAffine, RecurrentAutoregressive, Re
 from flowkit.flows._base import SequenceTransform
 from flowkit.flows._compose import Chain, Framewise
 from flowkit.flows._flow import LSTMFlow, SequenceFlow
+from flowkit.flows._forecast import ForecastFlow
 from flowkit.flows._linear import ActNorm, InvertibleLinear
 from flowkit.flows._prior import FlowPrior
 
@@ -18,6 +19,7 @@ __all__ = [
     "Chain",
     "ConditionalAffine",
     "FlowPrior",
+    "ForecastFlow",
     "Framewise",
     "InvertibleLinear",
     "LSTMFlow",

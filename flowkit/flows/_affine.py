@@ -123,7 +123,7 @@ class RecurrentAutoregressive(_Conditioned):
 
     def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
         recurrent = self.memory.start(x, None if state is None else state[:2])
-        previous = x.new_zeros(len(x), x.shape[2] + 1)
+        previous = x.new_zeros(x.shape[0], x.shape[2] + 1)
         if state is not None:
             check_state_shapes(state[2:], tuple(previous.shape))
             previous = state[2]
@@ -134,7 +134,7 @@ class RecurrentAutoregressive(_Conditioned):
         past, recurrent = self.memory(inputs, call, recurrent)
         shift, log_scale = self.head(inputs, past)
         last = -1 if call.mask is None else call.mask.sum(1)
-        previous = marked[torch.arange(len(x), device=x.device), last]
+        previous = marked[torch.arange(x.shape[0], device=x.device), last]
         return *affine(x, shift, log_scale, inverse=False), (*recurrent, previous)
 
     def _roll_out(self, y: Tensor, call: Call, state: State) -> Frames:
@@ -174,6 +174,6 @@ class ConditionalAffine(_Conditioned):
 
     def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
         per_frame = call.context is not None and call.context.ndim == 3
-        nothing = x.new_empty(len(x), x.shape[1] if per_frame else 1, 0)
+        nothing = x.new_empty(x.shape[0], x.shape[1] if per_frame else 1, 0)
         shift, log_scale = self.head(self._with_context(nothing, call))
         return *affine(x, shift, log_scale, call.inverse), ()

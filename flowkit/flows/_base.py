@@ -90,6 +90,8 @@ class Call(NamedTuple):
     mask: Tensor | None
     keep_state: bool
     """The state of a ragged batch is costly, so it is worked out only when it is wanted."""
+    observed: Tensor | None = None
+    """``(B, T, D)``. Only a forecast's own layers get it, and only going forward."""
 
 
 class Layer(SequenceTransform):
@@ -130,6 +132,10 @@ class Layer(SequenceTransform):
     def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
         """Map the frames. What the result holds on padding does not matter, if it is finite."""
         raise NotImplementedError
+
+
+def observed_only(x: Tensor, call: Call) -> Tensor:
+    return x if call.observed is None else x.where(call.observed, 0.0)
 
 
 def map_state(function: Callable[[Tensor], Tensor], state: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -51,6 +52,14 @@ def check_context_is_used(context: Tensor | None, features: int) -> None:
         raise ValueError(
             f"expected no context, got one of shape {tuple(context.shape)}; "
             "build the flow with context_features to use it"
+        )
+
+
+def check_observed(observed: Tensor, x: Tensor) -> None:
+    if observed.dtype != torch.bool or observed.shape != x.shape:
+        raise ValueError(
+            f"expected observed to be booleans of shape {tuple(x.shape)}, got {observed.dtype} of "
+            f"shape {tuple(observed.shape)}; x.isfinite() is one such"
         )
 
 

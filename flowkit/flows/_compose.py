@@ -6,6 +6,7 @@ import torch
 from nflows.transforms import Transform
 from torch import Tensor, nn
 
+from flowkit._padding import batch_statistics, map_real_frames
 from flowkit.flows._base import Call, Frames, Layer, SequenceTransform, State, step
 
 
@@ -61,7 +62,8 @@ class Framewise(Layer):
     .. math:: y_t = h(x_t, c_t)
 
     Used bare, such a transform takes time for its feature axis, and may do so silently. This
-    wrapper also keeps padding away from it, and runs it with autocast off.
+    wrapper also keeps padding away from it, and runs it with autocast off. It refuses a batch
+    normalisation that is using the batch's statistics, which is not causal.
 
     Args:
         transform: Maps ``(N, D)``, with a context ``(N, C)``.
@@ -84,13 +86,22 @@ class Framewise(Layer):
         self.use_context = use_context
 
     def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
-        real = x.new_ones(x.shape[:2], dtype=torch.bool) if call.mask is None else call.mask
-        y, logdet = torch.zeros_like(x), x.new_zeros(x.shape[:2])
-        frames, context = x[real], call.context if self.use_context else None
-        if context is not None:
-            context = context[real] if context.ndim == 3 else context[real.nonzero()[:, 0]]
-        if len(frames):
-            apply = self.transform.inverse if call.inverse else self.transform
-            with torch.autocast(x.device.type, enabled=False):
-                y[real], logdet[real] = (part.to(x.dtype) for part in apply(frames, context))
-        return y, logdet, ()
+        if (part := batch_statistics(self.transform)) is not None:
+            raise ValueError(
+                f"expected a transform of each frame alone, got a {type(part).__name__} that uses "
+                "the batch's statistics, and so reads later frames; use ActNorm in its place, or "
+                "call .eval() on it if it keeps running statistics"
+            )
+        inputs = [x]
+        if call.context is not None and self.use_context:
+            context = call.context if call.context.ndim == 3 else call.context[:, None]
+            inputs.append(context.expand(-1, x.shape[1], -1))
+
+        def apply(frames: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            if frames.shape[0] == 0:
+                return frames, frames.sum(1)
+            return (self.transform.inverse if call.inverse else self.transform)(frames, context)
+
+        with torch.autocast(x.device.type, enabled=False):
+            y, logdet = map_real_frames(apply, call.mask, *inputs)
+        return y.to(x.dtype), logdet.to(x.dtype), ()

@@ -6,12 +6,16 @@ They have no dropout and no batch statistics, so the two directions of a layer a
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from flowkit.flows._base import Call, State
 from flowkit.flows._checks import check_state_shapes
+from flowkit.flows._lstm import LSTM
 
 MAX_LOG_SCALE = 3.0
+
+
+def bounded(x: Tensor, limit: float = MAX_LOG_SCALE) -> Tensor:
+    return limit * torch.tanh(x / limit)
 
 
 class Head(nn.Module):
@@ -33,7 +37,7 @@ class Head(nn.Module):
             raw = F.linear(hidden, self.weight, self.bias).to(self.bias.dtype)
             raw = raw if past is None else raw.transpose(0, 1)
         shift, log_scale = raw.chunk(2, -1)
-        return shift, MAX_LOG_SCALE * torch.tanh(log_scale / MAX_LOG_SCALE)
+        return shift, bounded(log_scale)
 
 
 def _joined(linear: nn.Linear, past: Tensor, inputs: Tensor) -> Tensor:
@@ -49,10 +53,10 @@ class Memory(nn.Module):
 
     def __init__(self, inputs: int, hidden: int) -> None:
         super().__init__()
-        self.lstm = nn.LSTM(inputs, hidden, batch_first=True)
+        self.lstm = LSTM(inputs, hidden)
 
     def start(self, inputs: Tensor, state: State | None) -> tuple[Tensor, Tensor]:
-        shape = (len(inputs), self.lstm.hidden_size)
+        shape = (inputs.shape[0], self.lstm.hidden_size)
         if state is None:
             return inputs.new_zeros(shape), inputs.new_zeros(shape)
         check_state_shapes(state, shape, shape)
@@ -62,24 +66,16 @@ class Memory(nn.Module):
         before = self.start(inputs, state)
         if inputs.numel() == 0:
             return inputs.new_zeros(*inputs.shape[:2], self.lstm.hidden_size), before
-        initial = (before[0][None].contiguous(), before[1][None].contiguous())
+        mask = call.mask if call.keep_state else None
         # Not every CPU has a half-precision LSTM, and a long recurrence needs the precision.
         with torch.autocast(inputs.device.type, enabled=False):
-            if call.mask is None or not call.keep_state:
-                outputs, (hidden, cell) = self.lstm(inputs, initial)
-                return outputs, (hidden[0], cell[0])
-            lengths = call.mask.sum(1).clamp(min=1).cpu()
-            packed = pack_padded_sequence(inputs, lengths, batch_first=True, enforce_sorted=False)
-            packed, (hidden, cell) = self.lstm(packed, initial)
-        outputs, _ = pad_packed_sequence(packed, batch_first=True, total_length=inputs.shape[1])
-        return outputs, keep_rows(call.mask[:, 0], (hidden[0], cell[0]), before)
+            outputs, after = self.lstm(inputs, before, mask)
+        return outputs, after if mask is None else keep_rows(mask[:, 0], after, before)
 
     def one_frame(self, inputs: Tensor, state: State) -> State:
         """Advance by ``(B, inputs)``, without the set-up that the whole-sequence call pays."""
-        lstm = self.lstm
-        weights = lstm.weight_ih_l0, lstm.weight_hh_l0, lstm.bias_ih_l0, lstm.bias_hh_l0
         with torch.autocast(inputs.device.type, enabled=False):
-            return torch.lstm_cell(inputs, state, *weights)  # type: ignore[arg-type]
+            return torch.lstm_cell(inputs, state, *self.lstm.weights())
 
 
 def keep_rows(real: Tensor, after: State, before: State) -> State:

@@ -56,13 +56,7 @@ class SequenceFlow(nn.Module):
         self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
     ) -> None:
         """Set every :class:`ActNorm` from the real frames. Call it before wrapping in DDP."""
-        x, call = self._prepare(x, context, lengths)
-        frames = x.shape[:2].numel() if call.mask is None else int(call.mask.sum())
-        if not frames or not x.isfinite().all():
-            got = "NaN or infinity" if frames else "no frame"
-            raise ValueError(f"expected finite, real frames to initialize from, got {got}")
-        with initializing(self), torch.autocast(x.device.type, enabled=False):
-            step(self.transform, x, call, None)
+        self._initialize(*self._prepare(x, context, lengths))
 
     def log_prob(
         self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
@@ -164,9 +158,21 @@ class SequenceFlow(nn.Module):
             self.transform, x, context, lengths, state, inverse=inverse, keep_state=keep_state
         )
 
+    def _initialize(self, x: Tensor, call: Call, remedy: str = "") -> None:
+        frames = x.shape[:2].numel() if call.mask is None else int(call.mask.sum())
+        if not frames or not x.isfinite().all():
+            got = f"NaN or infinity{remedy}" if frames else "no frame"
+            raise ValueError(f"expected finite, real frames to initialize from, got {got}")
+        if call.context is not None and not call.context.isfinite().all():
+            raise ValueError("expected a finite context, got NaN or infinity; fill in its gaps")
+        with initializing(self), torch.autocast(x.device.type, enabled=False):
+            step(self.transform, x, call, None)
+
     def _score(self, x: Tensor, call: Call, state: State | None) -> tuple[Tensor, State]:
         noise, logdet, state = step(self.transform, x, call, state)
-        energy = at_least_float32(noise).square().sum(-1) + self.features * math.log(2 * math.pi)
+        noise = at_least_float32(noise)
+        count = self.features if call.observed is None else call.observed.sum(-1).to(noise.dtype)
+        energy = noise.square().sum(-1) + count * math.log(2 * math.pi)
         return fill_padding(logdet - 0.5 * energy, call.mask), state
 
     def _exactly(self, x: Tensor, call: Call, state: State | None) -> Tensor:
@@ -175,10 +181,11 @@ class SequenceFlow(nn.Module):
 
 
 class LSTMFlow(SequenceFlow):
-    """A ready-made :class:`SequenceFlow`, for modelling and forecasting ``(B, T, D)``.
+    """A ready-made :class:`SequenceFlow`, for sequences ``(B, T, D)`` that keep to one range.
 
     It is an :class:`ActNorm`, a :class:`RecurrentAutoregressive`, and then pairs of a
-    :class:`RecurrentCoupling` and an :class:`InvertibleLinear`.
+    :class:`RecurrentCoupling` and an :class:`InvertibleLinear`. For measured series, whose level
+    wanders, use :class:`ForecastFlow`.
 
     Args:
         features: D.

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from flowkit._padding import at_least_float32, fill_padding, optional_mask
+from flowkit._padding import (
+    at_least_float32,
+    batch_statistics,
+    fill_padding,
+    map_real_frames,
+    optional_mask,
+)
+from flowkit._random import standard_normal, uniform
 from flowkit.posteriors._product import diagonal_gaussian, product_of_gaussians
 
 
@@ -38,8 +45,8 @@ class AggregatedPosterior:
         another frame says of the sequence, so only what they share is of use (Simon et al. 2024).
         """
         loc, scale = self.frames.base_dist.loc, self.frames.base_dist.scale
-        noise = torch.randn(loc.shape, dtype=loc.dtype, device=loc.device, generator=generator)
-        keys = torch.rand(loc.shape[:2], device=loc.device, generator=generator)
+        noise = standard_normal(loc.shape, loc, generator)
+        keys = uniform(loc.shape[:2], loc, generator)
         order = fill_padding(keys, self._mask, 2.0).argsort(1)
         draws = (loc + scale * noise).gather(1, order[..., None].expand_as(loc))
         return fill_padding(draws, self._mask)
@@ -52,7 +59,8 @@ class AggregatedEncoder(nn.Module):
 
     Args:
         net: Maps ``(..., D)`` to ``(..., 2F)``: the mean, and then the log-variance. It is called
-            on the real frames alone, so it never sees padding.
+            on real frames alone, so it never sees padding. One with a batch normalisation makes a
+            GPU wait for the count of those frames.
 
     Example:
         >>> posterior = AggregatedEncoder(nn.Linear(16, 2 * 3))(torch.randn(8, 20, 16))
@@ -71,15 +79,16 @@ class AggregatedEncoder(nn.Module):
                 f"expected sequences of shape (B, T, D), got {tuple(x.shape)}; add the missing axis"
             )
         mask = optional_mask(x, lengths)
-        outputs = at_least_float32(self.net(x.flatten(0, 1) if mask is None else x[mask]))
+        alone = batch_statistics(self.net) is not None
+        (outputs,) = map_real_frames(self._of_frames, mask, x, alone=alone)
+        loc, log_variance = outputs.chunk(2, -1)
+        return AggregatedPosterior(loc, (0.5 * log_variance).exp(), lengths=lengths)
+
+    def _of_frames(self, frames: Tensor) -> tuple[Tensor]:
+        outputs = at_least_float32(self.net(frames))
         if outputs.ndim != 2 or outputs.shape[1] % 2:
             raise ValueError(
                 f"expected the net to give (N, 2F), a mean and a log-variance for each frame, "
                 f"got {tuple(outputs.shape)}"
             )
-        if mask is None:
-            outputs = outputs.unflatten(0, x.shape[:2])
-        else:
-            outputs = outputs.new_zeros(*mask.shape, outputs.shape[1]).index_put((mask,), outputs)
-        loc, log_variance = outputs.chunk(2, -1)
-        return AggregatedPosterior(loc, (0.5 * log_variance).exp(), lengths=lengths)
+        return (outputs,)

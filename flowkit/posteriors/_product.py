@@ -47,8 +47,7 @@ def product_of_gaussians(
     loc, log_precision = fill_padding(loc, mask), -2 * fill_padding(scale, mask, 1.0).log()
     if mask is not None:
         # The first frame always counts: where it is padding, it now holds the standard normal.
-        experts = mask.clone()
-        experts[:, 0] = True
+        experts = mask | (torch.arange(mask.shape[1], device=mask.device) == 0)
         log_precision = fill_padding(log_precision, experts, -torch.inf)
     mean = (log_precision.softmax(1) * loc).sum(1)
     return diagonal_gaussian(mean, (-0.5 * log_precision.logsumexp(1)).exp())

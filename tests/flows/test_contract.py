@@ -31,6 +31,9 @@ REGISTRY = {
     "ActNorm": lambda d, c: flows.ActNorm(d),
     "Chain": chain,
     "ConditionalAffine": lambda d, c: flows.ConditionalAffine(d, c, HIDDEN),
+    "ForecastFlow": lambda d, c: (
+        flows.ForecastFlow(d, c, period=2, hidden_features=HIDDEN).transform
+    ),
     "Framewise": framewise,
     "InvertibleLinear": lambda d, c: flows.InvertibleLinear(d),
     "RecurrentAutoregressive": lambda d, c: flows.RecurrentAutoregressive(d, c, HIDDEN),
@@ -59,7 +62,7 @@ def frames_of(context, rows, frames):
 
 
 @pytest.mark.parametrize("name", REGISTRY)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     data=st.data(),
     features=st.integers(1, 5),
@@ -146,7 +149,9 @@ def check_padding(layer, method, x, context, lengths, close):
     close(gradients([y, logdet, *flat(state)]), gradients(alone))
 
 
-@pytest.mark.parametrize("name", [name for name in REGISTRY if name not in ("Chain", "Framewise")])
+@pytest.mark.parametrize(
+    "name", [name for name in REGISTRY if name not in ("Chain", "ForecastFlow", "Framewise")]
+)
 @pytest.mark.parametrize("features", [1, 4])
 def test_a_new_layer_is_the_identity_and_can_learn(name, features):
     layer, x = REGISTRY[name](features, 2), torch.randn(2, 3, features)

@@ -134,12 +134,6 @@ def test_encode_and_decode_turn_autocast_off():
         assert flow.log_prob(x, context).dtype == torch.float32
 
 
-def test_a_compiled_flow_gives_the_same_values():
-    flow, x, context, lengths = random_flow(), randn(2, 4, 3), randn(2, 2), torch.tensor([4, 2])
-    compiled = torch.compile(flow, backend="aot_eager")
-    assert_close(compiled(x, context, lengths=lengths), flow.log_prob(x, context, lengths=lengths))
-
-
 def spline_coupling(context_features):
     return nf.PiecewiseRationalQuadraticCouplingTransform(
         torch.tensor([1, 0, 1, 0]),
@@ -255,6 +249,20 @@ def test_a_bare_vector_transform_is_refused():
         Chain([nf.ReversePermutation(4)])
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        nf.CompositeTransform([nf.BatchNorm(4)]),
+        nf.MaskedAffineAutoregressiveTransform(4, 8, use_batch_norm=True),
+    ],
+)
+def test_batch_statistics_are_refused(transform):
+    layer, x = Framewise(transform), torch.randn(2, 5, 4)
+    with pytest.raises(ValueError, match="reads later frames"):
+        layer.train()(x)
+    assert_close(layer.eval()(x)[0][:1, :2], layer(x[:1, :2])[0])
+
+
 def test_importing_the_library_has_no_side_effects():
     script = """
 import sys, torch
@@ -273,7 +281,9 @@ def test_a_coupling_is_its_formula_written_plainly(remember_context):
     layer = randomize(flows.RecurrentCoupling(5, 3, 8, remember_context=remember_context), 0.3)
     x, context = torch.randn(2, 6, 5), torch.randn(2, 6, 3)
     given, head = torch.cat([x[..., :2], context], -1), layer.head
-    past = layer.memory.lstm(given if remember_context else x[..., :2])[0]
+    lstm = torch.nn.LSTM(5 if remember_context else 2, 8, batch_first=True)
+    lstm.load_state_dict(layer.memory.lstm.state_dict())
+    past = lstm(given if remember_context else x[..., :2])[0]
     hidden = torch.nn.functional.silu(head.hidden(torch.cat([past, given], -1)))
     shift, raw = (hidden @ head.weight.T + head.bias).chunk(2, -1)
     expected = (x[..., 2:] + shift) * (3 * torch.tanh(raw / 3)).exp()

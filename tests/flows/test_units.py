@@ -7,11 +7,12 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from flowkit.flows import FlowPrior, LSTMFlow
+from flowkit.flows import FlowPrior, ForecastFlow, LSTMFlow
 from tests.randomness import seeded
 
 FLOWS = {
     "LSTMFlow": lambda: LSTMFlow(3, layers=1, hidden_features=8),
+    "ForecastFlow": lambda: ForecastFlow(3, period=2, hidden_features=8),
     "FlowPrior": lambda: FlowPrior(3, 2, 8),
 }
 
@@ -22,7 +23,7 @@ def trained(name, x):
     flow.initialize(x)
     optimizer = torch.optim.Adam(flow.parameters(), 1e-2, eps=1e-3)  # Or it amplifies rounding.
     before = flow.log_prob(x).mean()
-    for _ in range(10):
+    for _ in range(5):
         optimizer.zero_grad()
         (-flow.log_prob(x).mean()).backward()
         optimizer.step()

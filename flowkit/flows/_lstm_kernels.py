@@ -1,0 +1,155 @@
+"""An LSTM's pass over a sequence: PyTorch's in full precision, and an operator for compilers."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cudnn
+
+_SETTINGS = threading.Lock()
+
+
+def native_lstm(
+    x: Tensor, h: Tensor, c: Tensor, weights: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Run PyTorch's own kernel over ``(T, B, I)``, and give the outputs and the last cell."""
+    on_cuda = x.is_cuda and not torch.compiler.is_compiling()
+    if on_cuda:  # cuDNN wants its weights side by side in one buffer.
+        parts = torch.cat([w.flatten() for w in weights]).split([w.numel() for w in weights])
+        weights = [part.view(w.shape) for part, w in zip(parts, weights, strict=True)]
+    state = (h[None].contiguous(), c[None].contiguous())
+    # cuDNN has a backward pass only in training mode, which without dropout changes nothing else.
+    training = torch.is_grad_enabled()
+    with without_tf32() if on_cuda else nullcontext():
+        y, _, cell = torch.lstm(x, state, tuple(weights), True, 1, 0.0, training, False, False)
+    return y, cell[0]
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keep cuDNN's LSTM from rounding to TF32, which the stepwise inverse does not do."""
+    # The lock keeps one thread from taking another's value for the user's, and restoring that.
+    with _SETTINGS, ExitStack() as undo:
+        rnn: Any = getattr(cudnn, "rnn", None)
+        if not hasattr(rnn, "fp32_precision"):  # Before torch 2.9.
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        # By default the RNNs' setting follows its parent's, and once set, it never does so again.
+        for owner in (cudnn, rnn):
+            if getattr(rnn, "fp32_precision", None) == "tf32":
+                undo.callback(_restore, owner, owner.fp32_precision)
+                owner.fp32_precision = "ieee"
+        yield
+
+
+def _restore(owner: Any, precision: str) -> None:
+    owner.fp32_precision = "none"  # A value that was inherited stays so.
+    if owner.fp32_precision != precision:
+        owner.fp32_precision = precision
+
+
+def _by_steps(x: Tensor) -> bool:
+    """On a CPU, the loops below beat oneDNN's training pass. A GPU keeps its library's kernel."""
+    return x.is_cpu
+
+
+@torch.library.custom_op("flowkit::lstm", mutates_args=())
+def lstm(
+    x: Tensor, h: Tensor, c: Tensor, weights: list[Tensor]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Give the outputs and the last cell, and for the backward pass, every gate and cell."""
+    y, last, gates, cells = _outputs(x, h, c, weights)
+    if not _by_steps(x):
+        with torch.no_grad():
+            outputs, cell = native_lstm(x, h, c, weights)
+        return outputs.contiguous(), last.copy_(cell), gates, cells
+    of_x, of_h, bias = weights[0].T.contiguous(), weights[1].T.contiguous(), weights[2] + weights[3]
+    parts = (part.unbind() for part in gates.chunk(4, 2))
+    steps = zip(x.contiguous(), y, cells, gates, *parts, strict=True)
+    for frame, output, cell, gate, i, f, g, o in steps:
+        torch.addmm(bias, frame, of_x, out=gate).addmm_(h, of_h)
+        c = torch.mul(f.sigmoid_(), c, out=cell).addcmul_(i.sigmoid_(), g.tanh_())
+        h = torch.tanh(c, out=output).mul_(o.sigmoid_())
+    return y, last.copy_(c), gates, cells
+
+
+@lstm.register_fake
+def _outputs_like(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _outputs(*inputs)
+
+
+def _outputs(
+    x: Tensor, h: Tensor, c: Tensor, weights: list[Tensor]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    (frames, batch, _), hidden = x.shape, h.shape[1]
+    kept = frames if _by_steps(x) else 0
+    gates, cells = x.new_empty(kept, batch, 4 * hidden), x.new_empty(kept, batch, hidden)
+    return x.new_empty(frames, batch, hidden), x.new_empty(batch, hidden), gates, cells
+
+
+@torch.library.custom_op("flowkit::lstm_backward", mutates_args=())
+def _gradients(dy: Tensor, dc: Tensor, saved: list[Tensor]) -> list[Tensor]:
+    """Give the gradients of x, h, c and the weights, from those of the outputs and last cell."""
+    y, gates, cells, x, h, c, *weights = saved
+    if not _by_steps(x):
+        return _by_autograd(dy, dc, [x, h, c, *weights])
+    x, dc, dh = (
+        x.contiguous(),
+        dc.clone(memory_format=torch.contiguous_format),
+        h.new_zeros(h.shape),
+    )
+    dx, of_x, of_h = x.new_empty(x.shape), *(x.new_zeros(w.shape) for w in weights[:2])
+    d_gate, d_bias, squashed = (x.new_zeros(t.shape[1:]) for t in (gates, gates, cells))
+    di, df, dg, do = d_gate.chunk(4, 1)
+    sigmoid, tanh = (
+        torch.ops.aten.sigmoid_backward.grad_input,
+        torch.ops.aten.tanh_backward.grad_input,
+    )
+    parts = (part.unbind() for part in gates.chunk(4, 2))
+    steps = zip(x, dx, dy, cells, (h, *y[:-1]), (c, *cells[:-1]), *parts, strict=True)
+    for frame, d_frame, d_output, cell, h, c, i, f, g, o in reversed(list(steps)):
+        torch.mul(dh.add_(d_output), torch.tanh(cell, out=squashed), out=do)
+        dc.add_(tanh(dh.mul_(o), squashed, grad_input=dh))
+        sigmoid(do, o, grad_input=do)
+        sigmoid(torch.mul(dc, g, out=di), i, grad_input=di)
+        sigmoid(torch.mul(dc, c, out=df), f, grad_input=df)
+        tanh(torch.mul(dc, i, out=dg), g, grad_input=dg)
+        dc.mul_(f)
+        torch.mm(d_gate, weights[0], out=d_frame)
+        torch.mm(d_gate, weights[1], out=dh)
+        of_x.addmm_(d_gate.T, frame)
+        of_h.addmm_(d_gate.T, h)
+        d_bias.add_(d_gate)
+    return [dx, dh, dc, of_x, of_h, d_bias.sum(0), d_bias.sum(0)]
+
+
+@_gradients.register_fake
+def _gradients_like(dy: Tensor, dc: Tensor, saved: list[Tensor]) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in saved[3:]]
+
+
+def _by_autograd(dy: Tensor, dc: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    """Run the library's kernel again: what it saves for its backward pass has no known size."""
+    key = torch._C.DispatchKey.AutogradFunctionality  # An operator's body runs without it.
+    with torch._C._SetExcludeDispatchKeyGuard(key, False), torch.enable_grad():
+        x, h, c, *weights = leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        found = torch.autograd.grad(native_lstm(x, h, c, weights), leaves, (dy, dc))
+    # cuDNN's gradients of the weights share one buffer, and an operator's outputs may not.
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in found]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    (x, h, c, weights), (y, _, gates, cells) = inputs, output
+    ctx.mark_non_differentiable(gates, cells)
+    ctx.save_for_backward(y, gates, cells, x, h, c, *weights)
+
+
+def _backward(ctx: Any, dy: Tensor, dc: Tensor, *_: Tensor) -> tuple[Any, ...]:
+    dx, dh, dc, *of_weights = _gradients(dy, dc, list(ctx.saved_tensors))
+    return dx, dh, dc, of_weights
+
+
+lstm.register_autograd(_backward, setup_context=_save)
