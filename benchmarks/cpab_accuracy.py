@@ -1,22 +1,25 @@
 """CPAB's errors beside libcpab's, and a mesh's cost: ``python -m benchmarks.cpab_accuracy``."""
 
-import statistics
-import time
 import tracemalloc
 import warnings
 
 import torch
-from libcpab import Cpab
 
-from benchmarks.cpab_fields import SIZES, TOP_SPEEDS, field, grid, in_peer_basis, noise
-from benchmarks.pages import markdown, publish
+from benchmarks.cpab_fields import SIZES, TOP_SPEEDS, field, grid, in_peer_basis, libcpab_on, noise
+from benchmarks.pages import Tables, markdown, publish_all, store, stored
 from flowkit.spatial import CPAB
+from flowkit.spatial.cpab.mesh import build_mesh
 
 ROUND_TRIP_MESHES = [(2,), (16,), (2, 4), (16, 16), (2, 2, 2), (4, 4, 4)]
+ROUND_TRIPS = [
+    (backend, dtype, lipschitz)
+    for backend in ("numba", "torch")
+    for dtype, lipschitz in (("float64", 12), ("float32", 6))
+]
 
 
 def errors(cells: tuple[int, int], rows: int, side: int, strength: str) -> list[str]:
-    family, peer = CPAB(cells), Cpab(list(cells))
+    family, peer = CPAB(cells), libcpab_on(cells)
     theta, points = field(family, rows, TOP_SPEEDS[strength]), grid(side, 2)
     t, peer_theta = family(theta), in_peer_basis(peer, family, theta)
     exact = family(theta.double())(points)
@@ -32,46 +35,49 @@ def errors(cells: tuple[int, int], rows: int, side: int, strength: str) -> list[
     return ["×".join(map(str, cells)), strength, f"{t.lipschitz.max():.1f}", *largest]
 
 
-def round_trip(ndim: int, backend: str, dtype: torch.dtype, lipschitz: float) -> str:
+def round_trip(ndim: int, backend: str, dtype: str, lipschitz: float) -> str:
     """The largest error over 8 fields and 2,000 points, on two meshes with each boundary."""
     points = 2.2 * torch.rand(2000, ndim, generator=torch.Generator().manual_seed(0)) - 1.1
     found = []
     for cells in (cells for cells in ROUND_TRIP_MESHES if len(cells) == ndim):
         for family in CPAB(cells, True, backend=backend), CPAB(cells, False, backend=backend):
             theta = noise(family, 8)
-            t = family((theta * lipschitz / family(theta).lipschitz[:, None]).to(dtype))
+            t = family(
+                (theta * lipschitz / family(theta).lipschitz[:, None]).to(getattr(torch, dtype))
+            )
             found.append((t.inv(t(points)) - points).abs().max().item())
     return f"{max(found):.0e}"
 
 
-def mesh_cost(side: int) -> list[str]:
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        CPAB((side, side))
-        times.append(1e3 * (time.perf_counter() - start))
+def mesh_megabytes(side: int) -> list[str]:
     tracemalloc.start()
-    CPAB((side, side))
+    build_mesh.__wrapped__((side, side), "fixed")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return [f"{side}×{side}", f"{statistics.median(times):.0f}", f"{peak / 1e6:.1f}"]
+    return [f"{side}×{side}", f"{peak / 1e6:.1f}"]
+
+
+def tables() -> Tables:
+    headers = {
+        "errors": ["cells", "field", "L", "libcpab", "flowkit", "round trip: libcpab", "flowkit"],
+        "round trips": ["axes", *(f"{backend}, {dtype}" for backend, dtype, _ in ROUND_TRIPS)],
+        "meshes": ["cells", "peak memory, MB"],
+    }
+    figures = stored("cpab_accuracy")
+    return {("cpab.md", name): markdown(header, figures[name]) for name, header in headers.items()}
 
 
 def main() -> None:
     warnings.filterwarnings("ignore", module="libcpab")
     torch.set_num_threads(1)
-    header = ["cells", "field", "L", "libcpab", "flowkit", "round trip: libcpab", "flowkit"]
-    rows = [errors(*size, strength) for strength in TOP_SPEEDS for size in SIZES]
-    publish("cpab.md", "errors", markdown(header, rows))
-    settings = {
-        f"{backend}, {name}": (backend, getattr(torch, name), lipschitz)
-        for backend in ("numba", "torch")
-        for name, lipschitz in (("float64", 12), ("float32", 6))
+    figures = {
+        "errors": [errors(*size, strength) for strength in TOP_SPEEDS for size in SIZES],
+        "round trips": [[n, *(round_trip(n, *case) for case in ROUND_TRIPS)] for n in (1, 2, 3)],
+        "meshes": [mesh_megabytes(side) for side in (16, 32, 64)],
     }
-    rows = [[ndim, *(round_trip(ndim, *row) for row in settings.values())] for ndim in (1, 2, 3)]
-    publish("cpab.md", "round trips", markdown(["axes", *settings], rows))
-    rows = [mesh_cost(side) for side in (16, 32, 64)]
-    publish("cpab.md", "meshes", markdown(["cells", "ms", "peak memory, MB"], rows))
+    settings = {"sizes": SIZES, "top_speeds": TOP_SPEEDS, "round_trips": ROUND_TRIPS}
+    store("cpab_accuracy", settings, figures)
+    publish_all(tables())
 
 
 if __name__ == "__main__":

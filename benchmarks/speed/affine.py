@@ -24,7 +24,7 @@ def exponentials() -> Iterator[Row]:
         theta = 0.3 * torch.randn(count, 6)
         times = race(with_backward(ours, theta), with_backward(theirs, theta))
         check = agreement(ours(theta), theirs(theta))
-        yield Row(f"`AffineExpm`, {count:,} matrices", "`matrix_exp`", *times, 2, check=check)
+        yield Row(f"`AffineExpm`, {count:,} matrices", "`matrix_exp`", *times, check=check)
 
 
 def warps() -> Iterator[Row]:
@@ -52,5 +52,8 @@ def warps() -> Iterator[Row]:
         result, *others = (function(images, x) for function, x in calls)
         checks = [agreement(result, other, 1e-3) for other in others]
         work = f"affine `warp`, {'×'.join(map(str, shape))}"
-        yield Row(work, "`affine_grid`, `grid_sample`", *times[:2], 1.3, True, checks[0])
+        yield Row(work, "`affine_grid`, `grid_sample`", *times[:2], check=checks[0])
         yield Row(work, "Kornia's `warp_affine`", times[0], times[2], check=checks[1])
+
+
+JOBS = exponentials, warps

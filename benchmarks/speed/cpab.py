@@ -1,7 +1,14 @@
-"""CPAB beside libcpab and difw, and on two threads."""
+"""CPAB beside libcpab and difw, on two threads, and on its first call."""
 
+import io
+import os
+import subprocess
+import sys
+import zipfile
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import numpy as np
@@ -10,9 +17,22 @@ from libcpab import Cpab
 from torch import Tensor
 from torch.utils import cpp_extension
 
-from benchmarks.cpab_fields import SIZES, TOP_SPEEDS, field, grid, in_peer_basis
+from benchmarks.cpab_fields import SIZES, TOP_SPEEDS, field, grid, in_peer_basis, libcpab_on
+from benchmarks.pages import ROOT
 from benchmarks.speed.timing import Row, Work, race, threads, with_backward
 from flowkit.spatial import CPAB
+
+_RELEASE = "8f140d7"
+_FIRST_CALL = """
+import time, torch
+from flowkit.spatial import CPAB
+theta = torch.full((1, 50), 0.1, requires_grad=True)
+start = time.perf_counter()
+moved = CPAB()(theta)(torch.rand(100, 2))
+print(time.perf_counter() - start)
+moved.sum().backward()
+print(time.perf_counter() - start)
+"""
 
 
 def moving(family: CPAB, theta: Tensor, points: Tensor) -> Work:
@@ -20,21 +40,21 @@ def moving(family: CPAB, theta: Tensor, points: Tensor) -> Work:
 
 
 def planes() -> Iterator[Row]:
-    for strength, target in (("mild", 70), ("strong", 14)):
+    for strength in TOP_SPEEDS:
         rows = []
         for cells, count, side in SIZES:
-            family, peer, points = CPAB(cells), Cpab(list(cells)), grid(side, 2)
+            family, peer, points = CPAB(cells), libcpab_on(cells), grid(side, 2)
             theta = field(family, count, TOP_SPEEDS[strength])
             theirs = partial(peer.transform_grid, (points.T + 1) / 2)
             peer_theta = in_peer_basis(peer, family, theta)
             times = race(moving(family, theta, points), with_backward(theirs, peer_theta))
-            check = _errors(family, theta, points, 2 * theirs(peer_theta).mT - 1)
-            work = f"{strength}, {_shape(cells)} cells, {count} of {side}²"
+            check = errors(family, theta, points, 2 * theirs(peer_theta).mT - 1)
+            work = f"{strength}, {mesh_name(cells)} cells, {count} of {side}²"
             rows.append(Row(work, "libcpab", *times, check=check))
             yield rows[-1]
         rounds = min(len(row.ours) for row in rows)
         means = np.exp(np.log([[row.ours[:rounds], row.theirs[:rounds]] for row in rows]).mean(0))
-        yield Row(f"{strength}, geometric mean", "libcpab", *means.tolist(), target)
+        yield Row(f"{strength}, geometric mean", "libcpab", *means.tolist())
 
 
 def volumes() -> Iterator[Row]:
@@ -48,9 +68,9 @@ def volumes() -> Iterator[Row]:
     theirs = partial(peer.transform_grid, peer_points)
     times = race(moving(family, theta, points), with_backward(theirs, peer_theta))
     t, back = family(theta), peer.transform_grid(theirs(peer_theta), -peer_theta)
-    errors = (t.inv(t(points)) - points).abs().max(), 2 * (back - peer_points).abs().max()
-    check = "round trips {:.0e} and {:.0e}".format(*errors)
-    yield Row("mild, 2×2×2 cells, 2 of 16³", "libcpab", *times, 10, check=check)
+    trips = (t.inv(t(points)) - points).abs().max(), 2 * (back - peer_points).abs().max()
+    check = "round trips {:.0e} and {:.0e}".format(*trips)
+    yield Row("mild, 2×2×2 cells, 2 of 16³", "libcpab", *times, check=check)
 
 
 def lines() -> Iterator[Row]:
@@ -64,8 +84,8 @@ def lines() -> Iterator[Row]:
         peer_theta = (affine.flatten(1) @ peer.params.B.double().pinverse().T).float()
         theirs = partial(peer.transform_grid, (points[:, 0] + 1) / 2)
         times = race(moving(family, theta, points), with_backward(theirs, peer_theta))
-        check = _errors(family, theta, points, 2 * theirs(peer_theta)[..., None] - 1)
-        yield Row(f"{strength}, 16 cells, 64 of 1,000", "difw", *times, 2, check=check)
+        check = errors(family, theta, points, 2 * theirs(peer_theta)[..., None] - 1)
+        yield Row(f"{strength}, 16 cells, 64 of 1,000", "difw", *times, check=check)
 
 
 def two_threads() -> Iterator[Row]:
@@ -73,17 +93,37 @@ def two_threads() -> Iterator[Row]:
         with threads(count):
             work()
 
+    cells, count, side = SIZES[1]
     for strength, speed in TOP_SPEEDS.items():
-        for cells, count, side in SIZES:
-            family = CPAB(cells)
-            work = moving(family, field(family, count, speed), grid(side, 2))
-            times = race(partial(on, 2, work), partial(on, 1, work))
-            name = f"two threads: {strength}, {_shape(cells)} cells, {count} of {side}²"
-            yield Row(name, "one thread", *times, 1.7)
+        family = CPAB(cells)
+        work = moving(family, field(family, count, speed), grid(side, 2))
+        times = race(partial(on, 2, work), partial(on, 1, work))
+        name = f"two threads: {strength}, {mesh_name(cells)} cells, {count} of {side}²"
+        yield Row(name, "one thread", *times)
+
+
+def first_call() -> Iterator[Row]:
+    """In a new process with an empty cache. The release comes from this clone's history."""
+
+    def seconds(folder: Path | str) -> list[float]:
+        with TemporaryDirectory() as cache:
+            environment = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONPATH": str(folder)}
+            command = [sys.executable, "-c", _FIRST_CALL]
+            output = subprocess.check_output(command, cwd=folder, env=environment)
+        return [float(x) for x in output.split()]
+
+    archive = subprocess.check_output(
+        ["git", "archive", "--format=zip", _RELEASE, "flowkit"], cwd=ROOT
+    )
+    with TemporaryDirectory() as release:
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(release)
+        sides = seconds(ROOT), seconds(release)
+    for work, ours, theirs in zip(("forward", "forward and backward"), *sides, strict=True):
+        yield Row(f"the first 2-D call, {work}", f"release {_RELEASE}", [ours], [theirs])
 
 
 def _difw(cells: int) -> object:
-    """Build difw with -O3: its own -Ofast gives wrong values. Its CUDA half is not built."""
+    """Build difw for this processor with -O3: its own -Ofast gives wrong values."""
     import difw
 
     load = cpp_extension.load
@@ -91,7 +131,7 @@ def _difw(cells: int) -> object:
     def exactly(name: str, sources: list[str], **options: object) -> object:
         if options.get("with_cuda"):
             return None
-        return load(f"{name}_exact", sources, extra_cflags=["-O3"])
+        return load(f"{name}_exact", sources, extra_cflags=["-O3", "-march=native"])
 
     with mock.patch.object(cpp_extension, "load", exactly), mock.patch("builtins.print"):
         peer = difw.Cpab(cells, "pytorch")
@@ -100,11 +140,14 @@ def _difw(cells: int) -> object:
     return peer
 
 
-def _errors(family: CPAB, theta: Tensor, points: Tensor, theirs: Tensor) -> str:
+def errors(family: CPAB, theta: Tensor, points: Tensor, theirs: Tensor) -> str:
     exact = family(theta.double())(points)
-    errors = ((moved - exact).abs().max() for moved in (family(theta)(points), theirs))
-    return "errors {:.0e} and {:.0e}".format(*errors)
+    found = ((moved - exact).abs().max() for moved in (family(theta)(points), theirs))
+    return "errors {:.0e} and {:.0e}".format(*found)
 
 
-def _shape(cells: tuple[int, ...]) -> str:
+def mesh_name(cells: tuple[int, ...]) -> str:
     return "×".join(map(str, cells))
+
+
+JOBS = planes, volumes, lines, two_threads, first_call

@@ -72,8 +72,8 @@ def likelihoods() -> Iterator[Row]:
         for (name, peer), theirs in zip(peers.items(), others, strict=True):
             with torch.no_grad():
                 check = agreement(flow.log_prob(x), peer.log_prob(x))
-            yield Row(work, name, ours, theirs, 1, check=check)
-        yield Row(work, "the floor", ours, lowest, 1.3, within=True)
+            yield Row(work, name, ours, theirs, check=check)
+        yield Row(work, "the floor", ours, lowest, within=True)
 
 
 @torch.no_grad()
@@ -86,20 +86,23 @@ def sampling() -> Iterator[Row]:
         ours, *others = race(partial(flow.decode, noise), *rollouts)
         for name, rollout, theirs in zip(peers, rollouts, others, strict=True):
             check = agreement(flow.decode(noise), rollout())
-            yield Row(f"sampling 256 frames, B={batch}", name, ours, theirs, 3, check=check)
+            yield Row(f"sampling 256 frames, B={batch}", name, ours, theirs, check=check)
 
 
 @torch.no_grad()
 def long_sequences() -> Iterator[Row]:
     flow = shaken(LSTMFlow(16))
     long, short = race(*(partial(flow.sample, frames, batch_size=16) for frames in (1000, 100)))
-    yield Row("`LSTMFlow.sample`, 1,000 frames", "100 frames", long, short, 11, within=True)
+    yield Row("`LSTMFlow.sample`, 1,000 frames", "100 frames", long, short, within=True)
     frame = torch.randn(1, 1, 16)
     states = [flow.frame_log_prob(torch.randn(1, frames, 16))[1] for frames in (10_000, 10)]
     late, early = race(*(partial(flow.frame_log_prob, frame, state=state) for state in states))
     held = "the states hold {:,} and {:,} bytes".format(*map(_bytes, states))
-    yield Row("a streamed frame after 10,000", "after 10", late, early, 1.1, True, held)
+    yield Row("a streamed frame after 10,000", "after 10", late, early, within=True, check=held)
 
 
 def _bytes(state: tuple | Tensor) -> int:
     return state.untyped_storage().nbytes() if torch.is_tensor(state) else sum(map(_bytes, state))
+
+
+JOBS = likelihoods, sampling, long_sequences

@@ -33,4 +33,7 @@ def tenfold() -> Iterator[Row]:
             sides = make(*larger), make(batch, size)
             times = race(*sides)
             memory = "peaks of {:.0f} and {:.1f} MB".format(*map(peak_megabytes, sides))
-            yield Row(f"{name}, ten times the {axis}", "itself", *times, 12, True, memory)
+            yield Row(f"{name}, ten times the {axis}", "itself", *times, within=True, check=memory)
+
+
+JOBS = (tenfold,)

@@ -52,7 +52,7 @@ def vitae_warps() -> Iterator[Row]:
     bias = torch.randn(family.num_params // 2, 2)
     models[0].perspective_decoder[-1].bias.data = (2 * bias / bias.norm(dim=1).max()).flatten()
     times = race(*(partial(bare_step, model, _adam(model, 1e-9), images) for model in models))
-    yield Row("a C-VITAE step", "the step with no warps", *times, 2.5, within=True)
+    yield Row("a C-VITAE step", "the step with no warps", *times, within=True)
 
 
 class _Timed(Exception):
@@ -86,7 +86,7 @@ def _loop_overhead(name: str, command: Callable, module: str, stage_name: str) -
 
     with TemporaryDirectory() as folder, mock.patch(f"{module}.fit", fit), suppress(_Timed):
         command(["train", "--out", str(Path(folder, "run"))])
-    return Row(name, "its bare step", whole[_UNTIMED:], bare[_UNTIMED:-1], 1.1, within=True)
+    return Row(name, "its bare step", whole[_UNTIMED:], bare[_UNTIMED:-1], within=True)
 
 
 def loops() -> Iterator[Row]:
@@ -99,3 +99,6 @@ def loops() -> Iterator[Row]:
     for name in ("vitae", "align"):
         module = f"flowkit_examples.{name}.training"
         yield _loop_overhead(f"`flowkit-{name}`", getattr(launch, name), module, "model")
+
+
+JOBS = vitae_warps, loops

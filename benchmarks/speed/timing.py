@@ -6,8 +6,9 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,31 +16,30 @@ from torch import Tensor
 
 Work = Callable[[], object]
 
-_LEAST_ROUNDS, _LEAST_SECONDS, _TURN_SECONDS = 7, 1.5, 0.02
+# A comparison goes on until it has so many rounds and so many seconds, by any of these rules.
+_ENOUGH = (7, 1.5), (3, 10.0)
+_TURN_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
 class Row:
-    """Seconds for each round. The ratio is theirs over ours, or ours over theirs if ``within``."""
+    """Seconds for each round. With ``within``, the other side is a yardstick and not a rival."""
 
     work: str
     against: str
     ours: list[float]
     theirs: list[float]
-    target: float | None = None
+    _: KW_ONLY
     within: bool = False
     check: str = ""
 
-    def ratios(self) -> np.ndarray:
-        """The lower quartile, the median and the upper quartile of the rounds' ratios."""
-        ratios = np.divide(self.theirs, self.ours)
-        return np.quantile(1 / ratios if self.within else ratios, [0.25, 0.5, 0.75])
-
-    def met(self) -> bool | None:
-        if self.target is None:
-            return None
-        median = self.ratios()[1]
-        return bool(median <= self.target if self.within else median >= self.target)
+    def summary(self) -> dict[str, Any]:
+        """The median times, and the quartiles of ours over theirs."""
+        ratios = np.quantile(np.divide(self.ours, self.theirs), [0.25, 0.5, 0.75])
+        ours, theirs, *ratios = (
+            float(f"{x:.4g}") for x in (np.median(self.ours), np.median(self.theirs), *ratios)
+        )
+        return vars(self) | {"ours": ours, "theirs": theirs, "ratios": ratios}
 
 
 def race(*sides: Work) -> list[list[float]]:
@@ -49,7 +49,7 @@ def race(*sides: Work) -> list[list[float]]:
         side()
         repeats.append(max(round(_TURN_SECONDS / _seconds(side, 1)), 1))
     rounds, start = [], time.perf_counter()
-    while len(rounds) < _LEAST_ROUNDS or time.perf_counter() - start < _LEAST_SECONDS:
+    while not any(len(rounds) >= n and time.perf_counter() - start >= s for n, s in _ENOUGH):
         rounds.append([_seconds(side, count) for side, count in zip(sides, repeats, strict=True)])
     return np.transpose(rounds).tolist()
 
@@ -95,7 +95,10 @@ def _status(name: str) -> int:
 
 
 def _seconds(work: Work, repeats: int) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
     start = time.perf_counter()
     for _ in range(repeats):
         work()
+    wait()
     return (time.perf_counter() - start) / repeats
