@@ -107,6 +107,14 @@ def test_a_stack_that_lists_only_its_first_page(tmp_path):
         read_clips(path)
 
 
+@pytest.mark.parametrize("truncate", [False, True])
+def test_a_big_endian_stack_as_imagej_writes_it(tmp_path, truncate):
+    stack = (noise(5, 8, 8) * np.uint16(256) + 255 - noise(5, 8, 8)).astype(">u2")
+    options = {"imagej": True, "truncate": truncate, "metadata": {"axes": "TYX"}}
+    tifffile.imwrite(tmp_path / "a.tif", stack, **options)
+    assert distance(read_clips(tmp_path, size=8)[0][:, 0], stack / 257) <= 0.5
+
+
 def test_more_channels_than_a_screen_has(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", noise(2, 5, 8, 8), imagej=True, metadata={"axes": "TCYX"})
     with pytest.raises(InputError, match="5 channels are not supported"):

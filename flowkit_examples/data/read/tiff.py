@@ -88,7 +88,8 @@ class _Stack:
     def _frames(self, position: int, series: Any) -> Iterator[_Frame]:
         check_frames(self.path, count := series.size // series.keyframe.size)
         axes = "".join(takewhile(lambda axis: axis not in "YXS", series.axes))
-        shape, planes = series.shape[: len(axes)], np.arange(count)
+        shape = series.shape[: len(axes)]
+        planes: np.ndarray = np.arange(count)
         if series.kind == "ome" and any(page is None for page in series):  # In other files.
             axes, planes = "I", np.flatnonzero([page is not None for page in series])
         elif math.prod(shape) != count or (axes == "C" and count > 3):
@@ -130,13 +131,16 @@ class _Stack:
         page = series.keyframe
         if _is_for_pillow(series):
             image = self._page(series, plane)
-            values = np.atleast_3d(image.convert("RGB") if image.mode == "CMYK" else image)
-        else:
-            stored = (
-                self.tiff.asarray(series=series, out="memmap").reshape(-1, page.size)[plane]
-                if series.is_truncated  # ImageJ lists only the first page of a file past 4 GB.
-                else series[plane].asarray()
+            values = np.atleast_3d(
+                np.array(image.convert("RGB") if image.mode == "CMYK" else image)
             )
+        else:
+            if series.dataoffset is None:
+                stored = series[plane].asarray()
+            else:  # They lie end to end. ImageJ lists only the first page of a file past 4 GB.
+                offset = series.dataoffset + plane * page.nbytes
+                dtype = self.tiff.byteorder + page.dtype.char
+                stored = self.tiff.filehandle.read_array(dtype, page.size, offset)
             values = np.dstack(stored.reshape(page.shaped)[:, 0])
         if page.extrasamples[-1:] == (EXTRASAMPLE.UNASSALPHA,):
             return over_black(values)

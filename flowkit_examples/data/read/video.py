@@ -117,7 +117,8 @@ class _View:
         self, container: InputContainer, stream: av.VideoStream, first: av.VideoFrame
     ) -> None:
         # PyAV gives a QuickTime or Matroska file's crop only in its description of the streams.
-        about = container.dumps_format().partition(f"Stream #0:{stream.index}")[2].split("Stream #")
+        described = container.dumps_format()  # type: ignore[attr-defined]
+        about = described.partition(f"Stream #0:{stream.index}")[2].split("Stream #")
         crop = re.search(r"(?i)frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", about[0])
         self.left, self.right, self.top, self.bottom = map(int, crop.groups() if crop else "0000")
         self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
