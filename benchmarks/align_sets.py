@@ -18,7 +18,7 @@ UNSEEN = (
     "Lightning7",
     "SyntheticControl",
 )
-"""The test splits of these had none."""
+"""The test splits of these had none. Their training splits chose the refinement."""
 
 
 class Split(NamedTuple):

@@ -18,6 +18,8 @@ _VIEW = 128  # The network sees every series at this length.
 _MAX_SLOPE = 4.0  # A cell stretches time by at most e to this power, so warps stay invertible.
 _SHIFT_COST = 0.02  # A shift distorts nothing, so it costs far less than a stretch.
 _TEMPLATE_GAIN = 5.0  # Adam's steps suit the network, and are too small for the templates.
+_DAMPING = 5.0  # A refinement is this much stiffer than the network, as it must stay small.
+_LEAST_STIFFNESS = 0.01
 _JITTER_MODES = 4
 _OF_THE_LOOP = ("steps", "batch_size", "learning_rate")
 _FIRST_BLUR = 0.08  # As a share of the duration.
@@ -50,6 +52,8 @@ class Aligner(nn.Module):
         jitter: The strength of the random warps that vary the series in training.
         passes: How often ``forward`` runs the network, each time on the last result. The warps
             compose, so the series is resampled once. Training uses one pass.
+        refinements: The Gauss-Newton steps towards the nearest template with which each pass
+            ends. They need no training, so they mend what a network of few series gets wrong.
         misfit: With ``"variance"``, the first term is :math:`d_y`, as in the paper of 2019.
 
     Attributes:
@@ -77,12 +81,14 @@ class Aligner(nn.Module):
         separation: float = 0.1,
         jitter: float = 0.15,
         passes: int = 1,
+        refinements: int = 0,
         misfit: Literal["inverse", "variance"] = "inverse",
     ) -> None:
         super().__init__()
         self.channels, self.length, self.cells = channels, length, cells
         self.fixed_ends, self.stiffness, self.misfit = fixed_ends, stiffness, misfit
         self.separation, self.jitter, self.passes = separation, jitter, passes
+        self.refinements = refinements
         self.family = CPAB((cells,), zero_boundary=fixed_ends)
         self.localizer = _localizer(channels, cells + 1)
         self.templates = nn.Parameter(torch.zeros(classes, channels, length))
@@ -114,9 +120,9 @@ class Aligner(nn.Module):
         if not series.is_floating_point() or not series.isfinite().all():
             raise ValueError("expected finite floats; call .float(), and fill in any gaps")
         x = self.standardize(series)
-        t = self._warps(self._motion(x))
+        t = self._one_pass(x)
         for _ in range(self.passes - 1):
-            t = self._warps(self._motion(warp(x, t))) @ t
+            t = self._one_pass(warp(x, t)) @ t
         return warp(series, t), t
 
     def loss(
@@ -136,7 +142,7 @@ class Aligner(nn.Module):
         else:
             blur = _FIRST_BLUR * max(1 - 2 * progress, 0)
             misfit = _misfit(warp(templates[classes], t.inv), x, blur)
-        roughness = motion[:, 1:].square().mean(1) + _SHIFT_COST * motion[:, 0].square()
+        roughness = _roughness(motion)
         total = misfit + self.stiffness * roughness
         if len(templates) == 1:
             return Loss(total.mean(), misfit=misfit, roughness=roughness)
@@ -144,24 +150,49 @@ class Aligner(nn.Module):
         total = total + self.separation * confusion
         return Loss(total.mean(), misfit=misfit, roughness=roughness, confusion=confusion)
 
+    def _one_pass(self, x: Tensor) -> Diffeomorphism:
+        x = x.to(self.templates.dtype)
+        x = _view(x) if x.shape[2] > _VIEW else x
+        motion = self._motion(x)
+        for _ in range(self.refinements):
+            correction = self._correction(warp(x, self._warps(motion)))
+            motion = (motion + correction).clamp(-_MAX_SLOPE, _MAX_SLOPE)
+        return self._warps(motion)
+
     def _motion(self, x: Tensor) -> Tensor:
         """Return a shift, and then the velocity's slope in each cell."""
         x = x.to(self.templates.dtype)
-        if x.shape[2] >= 2 * _VIEW:
-            view = F.adaptive_avg_pool1d(x, _VIEW)
-        else:
-            view = F.interpolate(x, _VIEW, mode="linear", align_corners=True)
-        return _MAX_SLOPE * torch.tanh(self.localizer(view).to(x.dtype) / _MAX_SLOPE)
+        return _MAX_SLOPE * torch.tanh(self.localizer(_view(x)).to(x.dtype) / _MAX_SLOPE)
 
-    def _warps(self, motion: Tensor) -> Diffeomorphism:
+    def _correction(self, x: Tensor) -> Tensor:
+        """Return the small motion that best fits each series to its nearest template.
+
+        To first order, a velocity v changes a series near μ by −μ′v, so this is a ridge regression.
+        """
+        templates, x = _view(_TEMPLATE_GAIN * self.templates), _view(x)
+        nearest = torch.cdist(x.flatten(1), templates.flatten(1)).argmin(1)
+        (slopes,) = torch.gradient(templates, spacing=2 / (_VIEW - 1), dim=2)
+        units = torch.eye(1 + self.cells, dtype=x.dtype, device=x.device)
+        basis = F.interpolate(self._velocity(units)[None], _VIEW, mode="linear", align_corners=True)
+        curvature = (basis * slopes.square().mean(1, keepdim=True)) @ basis.mT / _VIEW
+        damping = _DAMPING * max(self.stiffness, _LEAST_STIFFNESS) * _roughness(units).diag()
+        pull = (slopes[nearest] * (x - templates[nearest])).mean(1) @ basis[0].T / _VIEW
+        return (torch.linalg.inv(curvature + damping)[nearest] * pull[:, None]).sum(2)
+
+    def _velocity(self, motion: Tensor) -> Tensor:
+        """Return the velocity at every cell's ends, which is linear in the motion."""
         # Summing slopes makes a small change of the network a smooth change of the warp.
         shift, slopes = motion[:, :1], motion[:, 1:]
         if self.fixed_ends:
             slopes = slopes - slopes.mean(1, keepdim=True)
         velocity = F.pad(slopes.cumsum(1), (1, 0)) * (2 / self.cells)
         if self.fixed_ends:
-            return self.family(velocity[:, 1:-1])
-        return self.family(velocity - velocity.mean(1, keepdim=True) + shift / 2)
+            return velocity
+        return velocity - velocity.mean(1, keepdim=True) + shift / 2
+
+    def _warps(self, motion: Tensor) -> Diffeomorphism:
+        velocity = self._velocity(motion)
+        return self.family(velocity[:, 1:-1] if self.fixed_ends else velocity)
 
     def _jittered(self, x: Tensor, generator: torch.Generator | None) -> Tensor:
         if not self.jitter:
@@ -171,6 +202,18 @@ class Aligner(nn.Module):
         places = (torch.arange(self.cells, dtype=x.dtype, device=x.device) + 0.5) / self.cells
         slopes = (noise[:, 1:, None] * torch.cos(math.pi * modes * places) / modes).sum(1)
         return warp(x, self._warps(self.jitter * torch.cat([0.3 * noise[:, :1], slopes], 1)))
+
+
+def _view(x: Tensor) -> Tensor:
+    if x.shape[2] == _VIEW:
+        return x
+    if x.shape[2] >= 2 * _VIEW:
+        return F.adaptive_avg_pool1d(x, _VIEW)
+    return F.interpolate(x, _VIEW, mode="linear", align_corners=True)
+
+
+def _roughness(motion: Tensor) -> Tensor:
+    return motion[:, 1:].square().mean(1) + _SHIFT_COST * motion[:, 0].square()
 
 
 def _misfit(fitted: Tensor, x: Tensor, blur: float) -> Tensor:

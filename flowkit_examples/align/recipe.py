@@ -13,7 +13,7 @@ from flowkit_examples.training.options import (
 )
 
 BUILT_IN = ("beats",)
-_LIMITS = {"cells": 256, "batch_size": 4096, "jitter": 2, "passes": 8}
+_LIMITS = {"cells": 256, "batch_size": 4096, "jitter": 2, "passes": 8, "refinements": 8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ class Recipe:
     separation: float = 0.1
     jitter: float = 0.15
     passes: int = 1
+    refinements: int = 0
     misfit: Literal["inverse", "variance"] = "inverse"
     steps: int = 400
     batch_size: int = 16
@@ -36,6 +37,7 @@ class Recipe:
 
 
 PRESETS = {
+    "refined": Recipe(refinements=1),
     "plain": Recipe(),
     "paper": Recipe(misfit="variance", separation=0.0, jitter=0.0),
 }
@@ -58,7 +60,7 @@ class Train(TrainOptions):
     """A table of names and train, validation or test; by default --held-out decides."""
     held_out: float = 0.0
     """The share of the series that a hash of their names keeps for the scores."""
-    preset: Literal["plain", "paper"] = "plain"
+    preset: Literal["refined", "plain", "paper"] = "refined"
     """A named recipe. The flags below override it."""
     cells: int | None = None
     """The pieces of a warp. More give finer warps."""
@@ -72,6 +74,8 @@ class Train(TrainOptions):
     """The strength of the random warps that vary the series in training."""
     passes: int | None = None
     """How often the trained network warps a series. A second pass can line up sharp peaks."""
+    refinements: int | None = None
+    """The least-squares steps towards the nearest template that follow the network."""
     steps: int | None = None
     """Raise it for more than a few hundred series."""
     batch_size: int | None = None
@@ -81,7 +85,7 @@ class Train(TrainOptions):
 
     def check(self) -> None:
         require_positive(self, "passes", "steps", "batch_size", "learning_rate")
-        require_positive(self, "stiffness", "separation", "jitter", or_zero=True)
+        require_positive(self, "stiffness", "separation", "jitter", "refinements", or_zero=True)
         require_at_most(self, _LIMITS)
         if self.cells is not None and self.cells < 2:
             raise InputError(f"expected --cells to be at least 2, got {self.cells}")

@@ -48,8 +48,24 @@ def test_a_second_pass_warps_the_first_result():
     torch.testing.assert_close(model(series)[1](points), second(first(points)))
 
 
+@pytest.mark.parametrize("fixed_ends", [False, True])
+@torch.no_grad()
+def test_refinements_find_a_known_warp_of_the_nearest_template(fixed_ends):
+    """The network is untrained, and so gives the identity."""
+    grid = torch.linspace(-1, 1, 200)
+
+    def waves(times):
+        return torch.stack([torch.sin(9 * times), torch.cos(7 * times)])
+
+    model = Aligner(2, 200, 2, fixed_ends=fixed_ends, stiffness=0, refinements=3)
+    model.templates.copy_(torch.stack([-waves(grid), waves(grid)]) / 5)
+    clock = grid + 0.05 * torch.sin(torch.pi * grid)
+    _, t = model(torch.stack([waves(clock), -waves(clock)]))
+    torch.testing.assert_close(t(grid[:, None])[..., 0], clock.expand(2, -1), atol=3e-3, rtol=0)
+
+
 def test_warps_do_not_depend_on_units():
-    series, model = torch.randn(6, 2, 30), randomised(2, 30)
+    series, model = torch.randn(6, 2, 30), randomised(2, 30, refinements=1)
     units = torch.tensor([[1e4], [1e-4]])
     other = copy.deepcopy(model)
     model.initialize(series)
@@ -76,7 +92,7 @@ def test_the_papers_misfit_is_the_variance_of_the_aligned_series():
 
 
 def test_a_series_is_aligned_alike_in_any_company():
-    model, rng = randomised(2, 30), np.random.default_rng(0)
+    model, rng = randomised(2, 30, 3, refinements=1), np.random.default_rng(0)
     values = [rng.normal(size=(2, length)) for length in (30, 9, 300, 30)]
     values[3] *= 1000
     series = SeriesSet(list("abcd"), values)

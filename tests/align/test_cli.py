@@ -99,6 +99,29 @@ def test_ragged_series_keep_their_lengths_unless_one_is_asked_for(folder, tmp_pa
         assert result["aligned"].shape == (3, 2, 12)
 
 
+def test_apply_keeps_the_times_and_matches_channels_by_name(tmp_path, no_report):
+    values, days = bumps([0.4, 0.5, 0.6, 0.3]).reshape(2, 2, 40), np.datetime64("2024-03-01")
+    rows = [
+        [name, str(days + step), *pair]
+        for name, series in zip("ab", values, strict=True)
+        for step, pair in enumerate(series.T.tolist())
+    ]
+    rows = np.array([["who", "date", "flow", "level"], *rows])
+    write_csv(tmp_path / "one.csv", rows.tolist())
+    write_csv(tmp_path / "other.csv", rows[:, [0, 3, 1, 2]].tolist())
+    align.train(tmp_path / "one.csv", out=tmp_path / "run", steps=3, id="who")
+    for name, out in ("one", "a.npz"), ("other", "b.npz"), ("other", "b.csv"):
+        flags = "--data", tmp_path / f"{name}.csv", "--id", "who", "--out", tmp_path / out
+        run("apply", tmp_path / "run", *flags)
+    with np.load(tmp_path / "a.npz") as one, np.load(tmp_path / "b.npz") as other:
+        np.testing.assert_equal(dict(one), dict(other))
+        assert other["channels"].tolist() == ["flow", "level"]
+        assert other["times"].flatten().tolist() == rows[1:, 1].tolist()
+    written = np.loadtxt(tmp_path / "b.csv", str, delimiter=",")
+    assert written[0].tolist() == rows[0].tolist()
+    assert written[:, :2].tolist() == rows[:, :2].tolist()
+
+
 def test_evaluate_repeats_the_scores_of_training(folder, capsys):
     scores = stored(folder, "metrics")
     assert scores["fit_error"]["after"] < 0.1 * scores["fit_error"]["before"]
