@@ -24,6 +24,21 @@ def sample(images: Tensor, points: Tensor, mode: str, padding: str, fill: float 
     return values
 
 
+def sample_labels(labels: Tensor, points: Tensor, padding: str, fill: float) -> Tensor:
+    """The nearest integers or booleans. Floats cannot hold them all, so places are sampled."""
+    shape = labels.shape[2:]
+    counts = [torch.arange(1, n + 1, dtype=points.dtype, device=points.device) for n in shape]
+    table = torch.stack(torch.meshgrid(counts, indexing="ij"))
+    places = _grid_sample(table.expand(points.shape[0], *table.shape), points, "nearest", padding)
+    index = torch.zeros_like(places[:, :1], dtype=torch.long)
+    for place, n in zip(places.long().split(1, 1), shape, strict=True):
+        index = index * n + (place - 1).clamp(min=0)
+    index = index.flatten(2).expand(*labels.shape[:2], -1)
+    nearest = labels.flatten(2).long().gather(2, index).unflatten(2, places.shape[2:])
+    outside = bool(fill) if labels.dtype == torch.bool else int(fill)
+    return torch.where(places[:, :1] > 0, nearest, outside).to(labels.dtype)
+
+
 def _grid_sample(images: Tensor, points: Tensor, mode: str, padding: str) -> Tensor:
     if points.shape[-1] == 1:
         return _grid_sample(images[:, :, None], pad(points, (0, 1))[:, None], mode, padding)[
@@ -73,7 +88,11 @@ def blur_variances(sources: Tensor, shape: tuple[int, ...]) -> Tensor:
     spread = torch.zeros_like(pixels)
     for axis in range(2, pixels.ndim):
         if pixels.shape[axis] > 1:
-            spread = spread + torch.gradient(pixels, dim=axis)[0].square()
+            # torch.gradient gives the same, but fixes the batch of an export.
+            steps = pixels.diff(dim=axis)
+            before = torch.cat([steps.narrow(axis, 0, 1), steps], axis)
+            after = torch.cat([steps, steps.narrow(axis, -1, 1)], axis)
+            spread = spread + ((before + after) / 2).square()
     # The margin keeps rounding from blurring a shift or a rotation.
     return (spread - 1.01).clamp(min=0) / 6
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from flowkit.spatial._checks import check_sizes, check_tensor, no_autocast, working_dtype
 from flowkit.spatial.base import Diffeomorphism, Family, Layout
 from flowkit.spatial.pixels import check_transform, grid
-from flowkit.spatial.sampling import MODES, PADDINGS, blur_variances, blurred, sample
+from flowkit.spatial.sampling import MODES, PADDINGS, blur_variances, blurred, sample, sample_labels
 
 # Beyond this, a coordinate could overflow on its way to pixels.
 _MAX_COORDINATE = 1e30
@@ -65,16 +65,17 @@ def warp(
     dtype = working_dtype(layout.dtype)
     with no_autocast(images.device):
         sources, finite = _moved_grid(t.inv, size, dtype)
-        values = images.to(dtype).expand(layout.batch_size, *images.shape[1:])
+        values = images.expand(layout.batch_size, *images.shape[1:])
+        if not images.is_floating_point():
+            return sample_labels(values, sources, padding, fill)
+        values = values.to(dtype)
         if antialias:
             # Each of the image's pixels takes the blur that is needed where it lands.
             targets, _ = _moved_grid(t, shape, dtype)
             variances = sample(blur_variances(sources, shape), targets, "linear", "border")
             values = blurred(values, variances)
         sources = sources.expand(layout.batch_size, *sources.shape[1:])
-        warped = sample(values, sources, mode, padding, fill)
-        if images.is_floating_point():
-            warped = warped + torch.where(finite, 0.0, math.nan)
+        warped = sample(values, sources, mode, padding, fill) + torch.where(finite, 0.0, math.nan)
     return warped.to(images.dtype)
 
 
@@ -104,8 +105,7 @@ def _check_images(images: Tensor, t: Diffeomorphism, mode: str) -> Layout:
             f"expected floating-point images, got {images.dtype}; "
             'call .float(), or pass mode="nearest" for a map of labels'
         )
-    # Labels travel as float64, which holds every integer up to 2**53.
-    dtype = images.dtype if images.is_floating_point() else torch.float64
+    dtype = images.dtype if images.is_floating_point() else torch.float32
     return t._layout.joined(Layout(images.shape[0], t.ndim, dtype, images.device), "images")
 
 
@@ -117,7 +117,7 @@ def _check_options(
     for name, value, choices in ("mode", mode, MODES), ("padding", padding, PADDINGS):
         if value not in choices:
             raise ValueError(f"expected a {name} among {list(choices)}, got {value!r}")
-    if not math.isfinite(fill):
+    if not -math.inf < fill < math.inf:
         raise ValueError(f"expected a finite fill, got {fill}; warp a mask to mark the outside")
     if antialias and mode == "nearest":
         raise ValueError(

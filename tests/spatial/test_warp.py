@@ -8,6 +8,7 @@ import torch
 from scipy.ndimage import map_coordinates
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from flowkit import spatial
 from flowkit.spatial import (
@@ -76,6 +77,10 @@ def test_every_option_agrees_with_scipy(shape, mode, order, padding, scipy_mode)
     expected = map_coordinates(images[0, 0], pixels.T, order=order, mode=scipy_mode, cval=-3.0)
     warped = warp(images, second @ first, size=size, mode=mode, padding=padding, fill=-3.0)
     assert_close(warped[0, 0], torch.from_numpy(expected).view(size))
+    if mode == "nearest":
+        labels = (100 * images).long().expand(2, 3, *shape)
+        moved = warp(labels, second @ first, size=size, mode=mode, padding=padding, fill=-300)
+        assert torch.equal(moved, (100 * warped).long().expand(2, 3, *size))
 
 
 def test_a_composition_samples_once():
@@ -113,11 +118,72 @@ def test_an_axis_of_one_pixel_lies_at_zero():
     assert_close(warp(image[:, :, :1], shift(0, 0)), image[:, :, :1])
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.uint16, torch.int64])
 def test_labels_stay_labels(dtype):
-    labels = (torch.arange(5) * (2**40 + 1)).to(dtype).view(1, 1, 5)
+    labels = (torch.arange(5) * (2**60 + 1)).to(dtype).view(1, 1, 5)
     warped = warp(labels, shift(0.6), mode="nearest", padding="constant", fill=1)
     assert_close(warped, torch.cat([torch.ones_like(labels[..., :1]), labels[..., :-1]], 2))
+
+
+class Warp(nn.Module):
+    def __init__(self, family, **options):
+        super().__init__()
+        self.family, self.options = family, options
+
+    def forward(self, images, theta):
+        return warp(images, self.family(theta), **self.options)
+
+    def inputs(self, batch):
+        images = 9 * torch.rand(batch, 2, *(5, 6, 7)[: self.family.ndim])
+        labels = self.options.get("mode") == "nearest"
+        return images.long() if labels else images, 0.3 * torch.randn(batch, self.family.num_params)
+
+
+class NoFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        assert not (getattr(result, "is_meta", False) and result.dtype == torch.float64), func
+        return result
+
+
+def warps(quick=()):
+    """Each path through ``warp``. Tracing takes seconds, so most are left to the slow tests."""
+    cases = {
+        "plain": Warp(AffineExpm(), size=(4, 9), padding="constant", fill=0.5),
+        "labels": Warp(AffineMatrix(1), mode="nearest", padding="constant", fill=3),
+        "smooth": Warp(AffineExpm(3), mode="cubic", antialias=True, padding="reflection"),
+    }
+    marks = {name: () if name in quick else pytest.mark.slow for name in cases}
+    params = [pytest.param(case, id=name, marks=marks[name]) for name, case in cases.items()]
+    return pytest.mark.parametrize("module", params)
+
+
+@warps(quick=["plain", "labels", "smooth"])
+def test_no_value_is_read_and_nothing_asks_for_float64(module):
+    images, theta = (x.to("meta") for x in module.inputs(2))
+    with NoFloat64():
+        warped = module(images, theta.requires_grad_())
+    assert warped.dtype == images.dtype
+    if warped.requires_grad:
+        assert torch.autograd.grad(warped.sum(), theta)[0].shape == theta.shape
+
+
+@warps(quick=["labels"])
+def test_one_compiled_graph_serves_every_batch(module):
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="eager")
+    for batch, stance in (11, "default"), (13, "fail_on_recompile"):
+        inputs = module.inputs(batch)
+        with torch.compiler.set_stance(stance):
+            assert_close(compiled(*inputs), module(*inputs))
+
+
+@warps()
+def test_an_export_takes_another_batch(module):
+    batch = {0: torch.export.Dim("batch")}
+    exported = torch.export.export(module, module.inputs(4), dynamic_shapes=(batch, batch)).module()
+    for inputs in module.inputs(7), module.inputs(1):
+        assert_close(exported(*inputs), module(*inputs))
 
 
 def test_half_precision_images_keep_full_precision_coordinates():
