@@ -5,6 +5,9 @@ points, and :func:`warp` moves images. Points are ordered (x, y, z), with ±1 at
 corner pixels and y pointing down.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from flowkit.spatial.affine import Affine, AffineDecomposed, AffineExpm, AffineMatrix
 from flowkit.spatial.base import Diffeomorphism, Family
 from flowkit.spatial.cpab.family import CPAB
@@ -12,6 +15,22 @@ from flowkit.spatial.custom import CustomFamily
 from flowkit.spatial.pixels import displacement, from_kornia, from_pixels, to_kornia, to_pixels
 from flowkit.spatial.projective import Homography
 from flowkit.spatial.warping import SpatialTransformer, warp
+
+if TYPE_CHECKING:
+    from flowkit.spatial.augmentation import RandomCPAB
+    from flowkit.spatial.flow_layer import FamilyTransform
+else:
+    # Kornia and nflows take seconds to import, so they wait until these are asked for.
+    _LAZY = {"RandomCPAB": "augmentation", "FamilyTransform": "flow_layer"}
+
+    def __getattr__(name: str) -> type:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY]
+
 
 __all__ = [
     "CPAB",
@@ -22,7 +41,9 @@ __all__ = [
     "CustomFamily",
     "Diffeomorphism",
     "Family",
+    "FamilyTransform",
     "Homography",
+    "RandomCPAB",
     "SpatialTransformer",
     "displacement",
     "from_kornia",
