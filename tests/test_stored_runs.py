@@ -62,4 +62,5 @@ def test_a_stored_checkpoint_resumes(tmp_path, capsys):
     flags = ["--data", str(RUNS / "align.npy"), "--steps", "21", "--out", str(folder)]
     launch.align(["train", "--resume", *flags])
     assert " 20/21" in capsys.readouterr().err
+    assert align.load(folder).refinements == 0
     assert (folder / "report.html").exists()
