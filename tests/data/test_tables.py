@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flowkit_examples.data.flags import TableFlags
 from flowkit_examples.data.read import delimited
+from flowkit_examples.data.read.columns import Request
+from flowkit_examples.data.read.delimited import read_table
 from flowkit_examples.data.read.forms import series_in
-from flowkit_examples.data.read.tables import read_table
 from flowkit_examples.errors import InputError
 
 CLEAN = "é,y\n0.5,-1\n1234.5,2\n"
@@ -26,7 +26,7 @@ def read(tmp_path):
 
 
 def matrix(table):
-    return series_in(table, TableFlags(), "long", vectors=True).values[0].T
+    return series_in(table, Request(form="long", vectors=True)).values[0].T
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def matrix(table):
 )
 def test_the_same_table_however_it_was_saved(read, content):
     table = read(content)
-    assert table.header == ["é", "y"]
+    assert table.header == ("é", "y")
     assert matrix(table).tolist() == VALUES
 
 
@@ -101,7 +101,7 @@ def test_what_the_csv_module_writes_comes_back_exactly(read, values, separator, 
 def test_another_encoding_needs_its_flag(read, encoding):
     content = CLEAN.replace("é", "шаг").encode(encoding)
     table = read(content, encoding)
-    assert (table.header, matrix(table).tolist()) == (["шаг", "y"], VALUES)
+    assert (table.header, matrix(table).tolist()) == (("шаг", "y"), VALUES)
     with pytest.raises(InputError, match="--encoding"):
         read(content)
     with pytest.raises(InputError, match=r"--encoding .* got 'russian'"):

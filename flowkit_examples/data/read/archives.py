@@ -1,24 +1,20 @@
 """The files of the UCR and UEA archives: sktime's .ts, Weka's .arff, and their folders."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from flowkit_examples.data.flags import TableFlags
+from flowkit_examples.data.flags import NONE, TableFlags
 from flowkit_examples.data.listing import suffix
-from flowkit_examples.data.read.delimited import MAX_CELLS, Row, check_limit, read_text
-from flowkit_examples.data.read.forms import ARCHIVE_NAME, Form, SeriesSet, scattered, series_in
-from flowkit_examples.data.read.labels import classes_of
-from flowkit_examples.data.read.tables import NONE, Table
+from flowkit_examples.data.read.columns import ARCHIVE_NAME, Request
+from flowkit_examples.data.read.delimited import MAX_CELLS, check_limit, read_text
+from flowkit_examples.data.read.forms import SeriesSet, scattered, series_in
+from flowkit_examples.data.read.tables import Row, Table
 from flowkit_examples.errors import InputError
 
 ARCHIVES = (".ts", ".arff")
 
 _ATTRIBUTE = re.compile(r"""(?i)@attribute\s+('[^']*'|"[^"]*"|[^\s{]+)\s*(.*)""")
-_Case = tuple[int, list[str], str]
-"""A series' line, the text of each of its channels, and its class."""
 
 
 def train_and_test(folder: Path) -> list[str]:
@@ -33,128 +29,104 @@ def train_and_test(folder: Path) -> list[str]:
     return []
 
 
-def read_archive(
-    path: Path, flags: TableFlags, form: Form | None, notes: list[str], **asked: Any
-) -> SeriesSet:
-    """Read a .ts or .arff file. What is ``asked`` goes to `series_in`, if the file is a table."""
-    text = read_text(path, flags.encoding)
+def read_archive(path: Path, request: Request) -> SeriesSet:
+    text = read_text(path, request.flags.encoding)
     check_limit(path, text.count(",") + text.count("\n"), MAX_CELLS, "cells")
-    lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), 1)]
-    lines = [(n, line) for n, line in lines if line and line[0] not in "#%"]
-    start = next((i for i, (_, line) in enumerate(lines) if line.lower() == "@data"), len(lines))
-    head, body = [line for _, line in lines[:start]], lines[start + 1 :]
-    if not body:
+    head, *data = re.split(r"(?im)^[ \t]*@data[ \t]*$", text, maxsplit=1)
+    lines = enumerate(map(str.strip, "".join(data).split("\n")), head.count("\n") + 1)
+    if not (body := {number: line for number, line in lines if line and line[0] not in "#%"}):
         raise InputError(f"{path}: expected series after a line @data, got none; check the file")
-    if suffix(path) == ".arff":
-        return _arff(path, head, body, flags, form, notes, asked)
-    if flags.id or flags.columns:
-        notes.append("a .ts file has no columns, so --id and --columns are not used")
-    tags = {words[0]: words[1:] for words in (line.lower().split() for line in head)}
+    head = re.sub(r"(?m)^\s*[#%].*", "", head)
+    return (_arff if suffix(path) == ".arff" else _ts)(path, head, body, request)
+
+
+def _ts(path: Path, head: str, body: dict[int, str], request: Request) -> SeriesSet:
+    tags = {words[0]: words[1:] for words in map(str.split, head.lower().split("\n")) if words}
     stamped, classed, scored = (
         tags.get(tag, [])[:1] == ["true"] for tag in ("@timestamps", "@classlabel", "@targetlabel")
     )
-    cases: list[_Case] = []
-    for number, line in body:
+    cases, known = [], tags["@classlabel"][1:] if classed else []
+    for number, line in body.items():
         # A colon within brackets belongs to a time.
         parts = re.split(r"(?<=\))\s*:", line) if stamped else line.split(":")
         label = parts.pop().strip() if classed or scored else ""
-        if not parts or (
-            classed and label.lower() not in (tags["@classlabel"][1:] or [label.lower()])
-        ):
+        if not parts or (known and label.lower() not in known):
             raise InputError(
                 f"{path}, line {number}: expected values, a colon and a class of @classLabel, got "
                 f"{line[-30:]!r} at the end; correct the line or the header"
             )
-        cases.append((number, parts, label))
-    classes = _classes(path, cases, classed)
-    series = _stamped(path, cases, flags, notes) if stamped else _plain(path, cases)
-    return replace(series, classes=classes)
+        cases.append((label, *parts))
+    table = Table(path, (), cases, list(body))
+    if request.flags.id or request.flags.columns:
+        table.notes.append("a .ts file has no columns, so --id and --columns are not used")
+    return _cases(table, classed, request.flags if stamped else None)
 
 
-def _arff(
-    path: Path,
-    head: list[str],
-    body: list[tuple[int, str]],
-    flags: TableFlags,
-    form: Form | None,
-    notes: list[str],
-    asked: dict[str, Any],
-) -> SeriesSet:
+def _arff(path: Path, head: str, body: dict[int, str], request: Request) -> SeriesSet:
     # SciPy's reader takes neither strings nor classes outside ASCII, and names no lines.
-    outer = re.sub(r"(?ims)(\srelational)\s*$.*?^@end.*?$", r"\1", "\n".join(head))
+    outer = re.sub(r"(?ims)(\srelational)\s*$.*?^\s*@end.*?$", r"\1", head)
     kinds = [(name.strip("'\""), kind.lower()) for name, kind in _ATTRIBUTE.findall(outer)]
-    rows = [Row(number, _fields(line)) for number, line in body]
-    for line, cells in rows:
-        if len(cells) != len(kinds) or cells[0].startswith("{"):
+    table = Table(path, tuple(name for name, _ in kinds), [*map(_fields, body.values())], [*body])
+    for line, row in zip(body, table.rows, strict=True):
+        if len(row) != len(kinds) or row[0].startswith("{"):
             raise InputError(
                 f"{path}, line {line}: expected a value for each of {len(kinds)} attributes, got "
-                f"{len(cells)}; write them all, with ? for a missing one, and not in sparse form"
+                f"{len(row)}; write them all, with ? for a missing one, and not in sparse form"
             )
-    classed = kinds[-1][1].startswith("{")
+    classed, flags = kinds[-1][1].startswith("{"), request.flags
     for column, (_, kind) in enumerate(kinds):
         if kind.startswith("relational"):
-            cases = [(line, cells[column].split("\\n"), cells[-1]) for line, cells in rows]
-            classes = _classes(path, cases, classed)
-            return replace(_plain(path, cases), classes=classes)
-    header, lines = [name for name, _ in kinds], [row.line for row in rows]
-    table = Table(path, header, [row.cells for row in rows], lines, notes=notes)
+            cases = [(row[-1], *row[column].split("\\n")) for row in table.rows]
+            return _cases(Table(path, (), cases, table.lines), classed, None)
     if classed and flags.label_column in (None, NONE):
-        flags = replace(flags, label_column=header[-1])
-    form = form or ("rows" if header[0] in ("att0", "att1") else None)
-    return series_in(table, flags, form, **asked)
+        flags = replace(flags, label_column=table.header[-1])
+    form = request.form or ("rows" if table.header[0] in ("att0", "att1") else None)
+    return series_in(table, replace(request, flags=flags, form=form))
 
 
-def _fields(line: str) -> list[str]:
-    if quote := re.search("['\"]", line):
-        # A whole series may be one field, which is longer than the csv module allows.
-        pattern = rf"\s*(?:{quote[0]}([^{quote[0]}]*){quote[0]}\s*|([^,]*)),"
-        return [(quoted or bare).strip() for quoted, bare in re.findall(pattern, line + ",")]
-    return [cell.strip() for cell in line.split(",")]
+def _fields(line: str) -> Row:
+    # A whole series may be one field, which is longer than the csv module allows.
+    fields = re.findall(r"""\s*(?:'([^']*)'\s*|"([^"]*)"\s*|([^,]*)),""", line + ",")
+    return tuple("".join(field).strip() for field in fields)
 
 
-def _classes(path: Path, cases: Sequence[_Case], classed: bool) -> list[str] | None:
-    """Return the classes, once all series are known to have as many channels."""
-    for line, parts, _ in cases:
-        if len(parts) != len(cases[0][1]):
+def _cases(cases: Table, classed: bool, stamped: TableFlags | None) -> SeriesSet:
+    """Read a table whose rows hold a series' class, and then the text of each of its channels."""
+    count, width = len(cases.rows), len(cases.rows[0]) - 1
+    for line, row in zip(cases.lines, cases.rows, strict=True):
+        if len(row) - 1 != width:
             raise InputError(
-                f"{path}, line {line}: expected {len(cases[0][1])} channels as on line "
-                f"{cases[0][0]}, got {len(parts)}; write ? for one that is missing"
+                f"{cases.path}, line {line}: expected {width} channels as on line "
+                f"{cases.lines[0]}, got {len(row) - 1}; write ? for one that is missing"
             )
-    table = Table(path, ["class"], [[case[2]] for case in cases], [case[0] for case in cases])
-    return classes_of(table, 0) if classed else None
+    names, classes = [str(i) for i in range(count)], cases.classes(0) if classed else None
+    if stamped:
+        table, time = _by_time(cases, width), NONE if stamped.time == NONE else "time"
+        flags = TableFlags(id="name", time=time, columns=table.header[2:])
+        series = series_in(table, Request(flags, "long"))
+        return replace(series, names=names, classes=classes, channels=())
+    rows = [tuple(map(str.strip, part.split(","))) for row in cases.rows for part in row[1:]]
+    table = replace(cases, rows=rows, lines=[line for line in cases.lines for _ in range(width)])
+    found = table.numbers(range(table.width))
+    places = found.row // width, found.row % width, found.column
+    values = scattered(table, (count, width), places, found.value)
+    return SeriesSet(names, values, classes, notes=table.notes)
 
 
-def _plain(path: Path, cases: Sequence[_Case]) -> SeriesSet:
-    width = len(cases[0][1])
-    rows = [[cell.strip() for cell in part.split(",")] for _, parts, _ in cases for part in parts]
-    table = Table(path, [], rows, [line for line, parts, _ in cases for _ in parts])
-    row, step, value = table.numbers(range(table.width))
-    values = scattered(table, (len(cases), width), (row // width, row % width, step), value)
-    form: Form = "rows" if width == 1 else "long"
-    return SeriesSet([str(i) for i in range(len(cases))], values, form=form)
-
-
-def _stamped(path: Path, cases: Sequence[_Case], flags: TableFlags, notes: list[str]) -> SeriesSet:
-    """Read pairs of a time and a value, as a long table."""
-    width, lines = len(cases[0][1]), []
-    rows: list[list[str]] = []
-    for index, (line, parts, _) in enumerate(cases):
-        steps: dict[str, list[str]] = {}
-        for channel, part in enumerate(parts):
+def _by_time(cases: Table, width: int) -> Table:
+    """Turn each channel's pairs of a time and a value into a long table."""
+    steps: dict[tuple[int, str], list[str]] = {}
+    for line, row in zip(cases.lines, cases.rows, strict=True):
+        for channel, part in enumerate(row[1:]):
             for pair in re.split(r"\)\s*,", part):
                 time, _, value = (cell.strip() for cell in pair.strip("() ").rpartition(","))
-                cells = steps.setdefault(time, [str(index), time, *[""] * width])
-                if cells[2 + channel] or not time:
+                cells = steps.setdefault((line, time), [""] * width)
+                if cells[channel] or not time:
                     raise InputError(
-                        f"{path}, line {line}: expected pairs (time,value) with each time once, "
-                        f"got {pair[:60]!r}; correct it"
+                        f"{cases.path}, line {line}: expected pairs (time,value) with each time "
+                        f"once, got {pair[:60]!r}; correct it"
                     )
-                cells[2 + channel] = value
-        rows += steps.values()
-        lines += [line] * len(steps)
-    header = ["name", "time", *(f"channel {i + 1}" for i in range(width))]
-    given = TableFlags(
-        id="name", time=NONE if flags.time == NONE else "time", columns=(*header[2:],)
-    )
-    series = series_in(Table(path, header, rows, lines, notes=notes), given, "long")
-    return replace(series, channels=())
+                cells[channel] = value
+    header = ("name", "time", *(f"channel {i + 1}" for i in range(width)))
+    rows = [(str(line), time, *cells) for (line, time), cells in steps.items()]
+    return replace(cases, header=header, rows=rows, lines=[line for line, _ in steps])

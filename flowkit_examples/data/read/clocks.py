@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from flowkit_examples.data.read.tables import Table, rises_evenly
+from flowkit_examples.data.read.tables import Table, has_fractions, rises_evenly
 
 # These two match a header as `words_of` spells it. The second also fits measurements, such as a
 # temperature t or a reaction time, so its column must behave like a clock.
@@ -18,34 +18,32 @@ _PERHAPS = re.compile(
     r"|(time ?)?(step|frame|point)( ?(id|idx|index|no|nr|num|number))?"
     r"|(\D* )?(time|timestamp|date)( \D*)?"
 )
-_SECONDS = {"year": 31_557_600, "month": 2_629_800, "day": 86_400, "hour": 3600, "minute": 60}
-_SECONDS |= {"second": 1, "time of day": 1}
+_CALENDAR = {"year": 31_557_600, "month": 2_629_800, "day": 86_400}
+_DIAL = {"hour": 3600, "minute": 60, "second": 1}
 _PERIODS = {"month": 12, "day": 31, "hour": 24, "minute": 60, "second": 60, "time of day": 86_400}
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
-    rf"(\d{{1,4}}([-./])\d\d?\2\d{{1,4}}|(\w+, )?(\d\d?[- ])?{_MONTH}[- ](\d\d?,? )?\d{{4}}"
-    rf"|\d\d?-{_MONTH}-\d\d)([ T:.,].*)?|\d{{4}}([-/]\d\d|-?Q[1-4])",
-    re.IGNORECASE,
+    rf"(?i)(\d{{1,4}}([-./])\d\d?\2\d{{1,4}}|(\w+, )?(\d\d?[- ])?{_MONTH}[- ](\d\d?,? )?\d{{4}}"
+    rf"|\d\d?-{_MONTH}-\d\d)([ T:.,].*)?|\d{{4}}([-/]\d\d|-?Q[1-4])"
 )
 _YEAR_LAST = re.compile(r"(\d\d?)([-./])(\d\d?)\2(\d{4}|\d\d)\b(.*)")
 _TIME = re.compile(
     r"(?i)^(?:(\d+) days?,? )?(\d+):(\d\d(?:\.\d+)?)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)?$"
 )
-_COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 _EVEN, _GAPS, _UNEVEN, _REPEATS, _RESTARTS = range(5)
-_Ways = dict[tuple[int, ...], list[np.ndarray]]
 _AS_THEY_STAND = "pass --time none to take the rows as they stand"
 
+_Clocks = dict[tuple[int, ...], list[np.ndarray]]
+"""The columns of each clock, and its times by each way to read it: day first or month first."""
 
-class Steps(NamedTuple):
+
+class _Steps(NamedTuple):
     flaw: int
-    of_row: np.ndarray
-    """Each row's step in its series, from 0. A step that the table skips has no row."""
-    row: int = 0
+    row: int
     """Where the flaw shows."""
-    columns: Sequence[int] = ()
+    of_row: np.ndarray
 
 
 def is_instant(cell: str) -> bool:
@@ -53,7 +51,7 @@ def is_instant(cell: str) -> bool:
 
 
 def is_calendar(table: Table, column: int) -> bool:
-    return _unit(table, column) in ("date", "year", "month", "day") or "date" in table.words[column]
+    return _unit(table, column) in ("date", *_CALENDAR) or "date" in table.words[column]
 
 
 def is_clock(table: Table, column: int, series: np.ndarray) -> bool:
@@ -61,48 +59,42 @@ def is_clock(table: Table, column: int, series: np.ndarray) -> bool:
     name = table.words[column]
     if _CLOCK.fullmatch(name) or _unit(table, column) in ("date", "time of day"):
         return True
-    if not (name in _SECONDS or _PERHAPS.fullmatch(name)):
+    if name in _CALENDAR or name in _DIAL:
+        return not has_fractions(times := table.vector(column)) or rises_evenly(times[:4])
+    if not _PERHAPS.fullmatch(name):
         return False
-    times = table.vector(column)
-    if name in _SECONDS:
-        return not (times % 1 > 0).any() or rises_evenly(times[:4])
-    steps = _moves(times, series).dropna()
-    ordered = len(steps) > 1 and (steps.min() >= 0 or steps.max() < 0) and steps.median() != 0
-    shuffled = len(steps) > 2 and not np.isnan(times).any() and _steps(times, series).flaw == _EVEN
-    return bool(ordered or shuffled or (len(times) > 3 and rises_evenly(times[:4])))
+    moves = _moves(times := table.vector(column), series)
+    ordered = len(moves) > 1 and _one_way(moves) and np.median(moves) != 0
+    shuffled = len(moves) > 2 and not np.isnan(times).any() and _steps(times, series).flaw == _EVEN
+    return bool(ordered or shuffled or rises_evenly(times[:4]))
 
 
-def steps_of(table: Table, clocks: Sequence[int], series: np.ndarray, gaps: bool) -> Steps:
-    """Order each series by the steadiest clock. Without ``gaps``, a skipped step is an error."""
-    ways = {column: _instants(table, column) for column in clocks}
-    whole: _Ways = {
-        (c,): full for c in clocks if (full := [t for t in ways[c] if not np.isnan(t).any()])
+def steps_of(
+    table: Table, clocks: Sequence[int], series: np.ndarray, gaps: bool
+) -> tuple[np.ndarray, Sequence[int]]:
+    """Return each row's step in its series by the steadiest clock, and that clock's columns.
+
+    A step that the table skips has no row. Without ``gaps``, that is an error.
+    """
+    choices = {
+        columns: _surest(table, columns, ways, series)
+        for columns, ways in _combined(table, _readable(table, clocks)).items()
     }
-    if not whole:
-        for column in clocks:
-            unread = min(map(np.isnan, ways[column]), key=np.sum)
-            if not unread.all():
-                remedy = f"write it like the others, or {_AS_THEY_STAND}"
-                raise table.error(int(unread.argmax()), column, "expected a time", remedy)
-            table.notes.append(f"column {table.title(column)!r} is no known time, and is not used")
-        return Steps(_EVEN, _count(series))
-    choices = [_best(table, c, times, series) for c, times in _combined(table, whole).items()]
-    flaw, steps, row, columns = best = min(choices, key=lambda choice: choice.flaw)
+    if not choices:
+        return pd.Series(series).groupby(series).cumcount().to_numpy(), ()
+    columns, (flaw, row, steps) = min(choices.items(), key=lambda choice: choice[1].flaw)
     if flaw == _RESTARTS:
-        remedy = f"name the column that tells series apart with --id, or {_AS_THEY_STAND}"
+        remedy = f"give --id the columns that tell series apart, or {_AS_THEY_STAND}"
         raise table.error(row, columns[-1], "expected each time once in a series", remedy)
-    # Filling in is bounded, so that memory stays in proportion to the file.
-    filled = pd.Series(steps).groupby(series).max().sum() if flaw == _GAPS else 0
-    if filled > (10 * len(steps) if gaps else 0):
+    most = 10 * len(steps) if gaps else 0  # So that memory stays in proportion to the file.
+    if flaw == _GAPS and pd.Series(steps).groupby(series).max().sum() > most:
         remedy = f"add the missing rows, or {_AS_THEY_STAND}"
         raise table.error(row, columns[-1], "expected no gap in time before this", remedy)
     if flaw > _GAPS:
         how = "steps unevenly" if flaw == _UNEVEN else "repeats a time"
-        table.notes.append(
-            f"column {table.title(columns[-1])!r} {how} on line {table.lines[row]}, and the rows "
-            "are taken as even steps"
-        )
-    return best
+        where = f"column {table.title(columns[-1])!r} {how} on line {table.lines[row]}"
+        table.notes.append(f"{where}, and the rows are taken as even steps")
+    return steps, columns
 
 
 def _unit(table: Table, column: int) -> str:
@@ -110,6 +102,19 @@ def _unit(table: Table, column: int) -> str:
     if _TIME.match(cell):
         return "time of day"
     return "date" if _DATE.fullmatch(cell) else table.words[column]
+
+
+def _readable(table: Table, columns: Sequence[int]) -> _Clocks:
+    """Return the clocks that can be read in every row. With none, say what is wrong with each."""
+    ways = {column: _instants(table, column) for column in columns}
+    whole: _Clocks = {(c,): [t for t in ways[c] if not np.isnan(t).any()] for c in columns}
+    for column in () if any(whole.values()) else columns:
+        unread = min(map(np.isnan, ways[column]), key=np.sum)
+        if not unread.all():
+            remedy = f"write it like the others, or {_AS_THEY_STAND}"
+            raise table.error(int(unread.argmax()), column, "expected a time", remedy)
+        table.notes.append(f"column {table.title(column)!r} is no known time, and is not used")
+    return {key: times for key, times in whole.items() if times}
 
 
 def _instants(table: Table, column: int) -> list[np.ndarray]:
@@ -121,16 +126,16 @@ def _instants(table: Table, column: int) -> list[np.ndarray]:
         hours = hours.where(parts[4].isna(), hours % 12 + 12 * (parts[4].str.lower() == "pm"))
         total = 86_400 * days.fillna(0) + 3600 * hours + 60 * minutes + seconds.fillna(0)
         return [total.to_numpy()[codes]]
-    if not any(map(_DATE.fullmatch, cells[:2])):
-        if re.fullmatch(r"(19|20)\d+", cells[0]) and len(cells[0]) in _COMPACT:
-            dates = _seconds(cells, _COMPACT[len(cells[0])])
-            if not np.isnan(dates).any() and len(set(map(len, cells))) == 1:
-                return [dates[codes]]
-        return [np.where(abs(times := table.vector(column)) < 1e30, times, np.nan)]
-    orders = ["ymd"]
-    if first := _YEAR_LAST.match(cells[0]):
-        orders = ["dmy"] if first[2] == "." else ["dmy", "mdy", *["ymd"] * (len(first[4]) == 2)]
-    return [_seconds([_iso(cell, order) for cell in cells], "mixed")[codes] for order in orders]
+    if any(map(_DATE.fullmatch, cells[:2])):
+        orders = ["ymd"]
+        if first := _YEAR_LAST.match(cells[0]):
+            orders = ["dmy"] if first[2] == "." else ["dmy", "mdy", *orders * (len(first[4]) == 2)]
+        return [_seconds([_iso(cell, order) for cell in cells])[codes] for order in orders]
+    if re.fullmatch(r"(19|20)(\d\d){2,6}", cells[0]) and len(set(map(len, cells))) == 1:
+        dates = _seconds(list(cells), "%Y%m%d%H%M%S"[: len(cells[0]) - 2])
+        if not np.isnan(dates).any():
+            return [dates[codes]]
+    return [np.where(abs(times := table.vector(column)) < 1e30, times, np.nan)]
 
 
 def _iso(cell: str, order: str) -> str:
@@ -142,77 +147,74 @@ def _iso(cell: str, order: str) -> str:
     return f"{year}-{month:02}-{day:02}{match[5]}" if month <= 12 else ""
 
 
-def _seconds(dates: Sequence[str] | np.ndarray, spelling: str) -> np.ndarray:
-    stamps = pd.to_datetime(list(dates), format=spelling, utc=True, errors="coerce")
+def _seconds(dates: list[str], spelling: str = "mixed") -> np.ndarray:
+    stamps = pd.to_datetime(dates, format=spelling, utc=True, errors="coerce")
     return (stamps - pd.Timestamp(0, tz="UTC")).total_seconds().to_numpy()
 
 
-def _combined(table: Table, ways: _Ways) -> _Ways:
+def _combined(table: Table, clocks: _Clocks) -> _Clocks:
     """Add up the columns that each hold a part of the time, such as a date and an hour."""
-    units = {_unit(table, key[0]): key for key in reversed(ways)}
-    parts = {unit: units[unit] for unit in ("date", *_SECONDS) if unit in units}
-    values = {unit: ways[key][0] for unit, key in parts.items()}
-    starts = ways[parts["date"]] if "date" in parts else [np.zeros(1)]
-    if len(parts) < 2 or (starts[0] % 86_400).any():
-        return ways
-    calendar = ["year", "month", "day"]
-    if "date" not in parts and set(calendar) <= set(parts):
-        days = zip(*(values[unit] for unit in calendar), strict=True)
-        starts = [_seconds(["{:.0f}-{:.0f}-{:.0f}".format(*day) for day in days], "%Y-%m-%d")]
-    done = ["date", *calendar] if starts[0].size > 1 or "date" in parts else []
-    done += ["hour", "minute", "second"] * ("time of day" in parts)
-    rest = sum(_SECONDS[unit] * values[unit] for unit in parts if unit not in done)
-    others = {key: times for key, times in ways.items() if key not in parts.values()}
-    return {tuple(key[0] for key in parts.values()): [start + rest for start in starts], **others}
+    units = {_unit(table, key[0]): key for key in reversed(clocks)}
+    parts = {u: units[u] for u in ("date", *_CALENDAR, *_DIAL, "time of day") if u in units}
+    values = {unit: clocks[key][0] for unit, key in parts.items()}
+    if len(parts) < 2 or np.any(values.get("date", 0) % 86_400):
+        return clocks
+    days, dial = (sum(s * values.get(u, 0) for u, s in half.items()) for half in (_CALENDAR, _DIAL))
+    if set(_CALENDAR) <= set(parts):
+        dates = zip(*(values[unit] for unit in _CALENDAR), strict=True)
+        days = _seconds(["{:.0f}-{:.0f}-{:.0f}".format(*date) for date in dates], "%Y-%m-%d")
+    starts = clocks[parts["date"]] if "date" in parts else [days]
+    ways = [np.asarray(start + values.get("time of day", dial)) for start in starts]
+    others = {key: times for key, times in clocks.items() if key not in parts.values()}
+    return {tuple(key[0] for key in parts.values()): ways, **others}
 
 
-def _best(
+def _surest(
     table: Table, columns: Sequence[int], ways: list[np.ndarray], series: np.ndarray
-) -> Steps:
+) -> _Steps:
+    """Take the way to read a clock that gives even steps, or on which all ways agree."""
+    if len(columns) == 1 and (period := _PERIODS.get(_unit(table, columns[0]))):
+        # Midnight or a new year has passed, if the clock only turns back by jumping right round.
+        around = np.unwrap(ways[0], 2 * period / 3, period=period)
+        if _one_way(_moves(around, series)) and not _one_way(_moves(ways[0], series)):
+            ways = [around]
     best, *rivals = sorted((_steps(times, series) for times in ways), key=lambda way: way.flaw)
     for rival in rivals:
         if (best.flaw or not rival.flaw) and (differ := best.of_row != rival.of_row).any():
-            remedy = f"write dates as 2024-01-31, or {_AS_THEY_STAND}"
-            raise table.error(
-                int(differ.argmax()), columns[0], "cannot tell day from month", remedy
-            )
-    if len(columns) == 1 and (period := _PERIODS.get(_unit(table, columns[0]))):
-        back = (moves := _moves(ways[0], series)) < 0
-        around = _steps(ways[0] + period * back.groupby(series).cumsum().to_numpy(), series)
-        # Midnight or a new year has passed, if the clock is steadier so or only jumps right round.
-        jumps = moves[back] < -0.75 * period
-        if back.any() and 2 * back.sum() < len(back) and (around.flaw == _EVEN or jumps.all()):
-            best = around if around.flaw <= best.flaw else best
-    return best._replace(columns=columns)
+            row, remedy = int(differ.argmax()), f"write dates as 2024-01-31, or {_AS_THEY_STAND}"
+            raise table.error(row, columns[0], "cannot tell day from month", remedy)
+    return best
 
 
-def _moves(times: np.ndarray, series: np.ndarray) -> pd.Series:
-    """Return the time since the row before in the same series."""
-    return pd.Series(times).groupby(series).diff()
+def _moves(times: np.ndarray, series: np.ndarray) -> np.ndarray:
+    """Return the known times from each row to the next in the same series."""
+    order = series.argsort(kind="stable")
+    moves = np.diff(times[order])[np.diff(series[order]) == 0]
+    return moves[~np.isnan(moves)]
 
 
-def _count(series: np.ndarray) -> np.ndarray:
-    sizes, order = np.bincount(series), series.argsort(kind="stable")
-    return (np.arange(len(series)) - np.repeat(sizes.cumsum() - sizes, sizes))[order.argsort()]
+def _one_way(moves: np.ndarray) -> bool:
+    return bool((moves >= 0).all() or (moves <= 0).all())
 
 
-def _steps(times: np.ndarray, series: np.ndarray) -> Steps:
+def _steps(times: np.ndarray, series: np.ndarray) -> _Steps:
     # This runs for each file of a folder, and pandas' groupby would take most of the time.
-    order, sizes = np.lexsort((times, series)), np.bincount(series)
-    groups, starts = series[order], sizes.cumsum() - sizes
-    steps = np.diff(times[order], prepend=np.nan)
+    moves, sizes = _moves(times, series), np.bincount(series)
+    backwards = _one_way(moves) and moves.sum() < 0
+    ties = np.arange(len(times)) * (-1 if backwards else 1)
+    order, starts = np.lexsort((ties, times, series)), sizes.cumsum() - sizes
+    groups, steps = series[order], np.diff(times[order], prepend=np.nan)
     steps[starts] = np.nan
-    if (steps == 0).any():
-        row, moves = int(order[(steps == 0).argmax()]), _moves(times, series)
-        counts = _count(series) if moves.min() >= 0 else _count(series[::-1])[::-1]
-        return Steps(_RESTARTS if moves.min() < 0 < moves.max() else _REPEATS, counts, row)
-    median = steps[np.lexsort((steps, groups))][starts + np.maximum(sizes - 2, 0) // 2]
-    # Months differ in length by a tenth, and clocks jitter.
-    near = abs(steps / median[groups] - 1) < 0.12
-    total, count = (np.bincount(groups, part) for part in (np.where(near, steps, 0), near))
-    ratios = np.nan_to_num(steps * count[groups] / total[groups], nan=1).clip(max=2**31)
-    odd, jumps = abs(ratios - 1) >= 0.5, np.rint(ratios)
-    on_grid = odd.any() and (abs(ratios - jumps) < 0.12 * jumps).all()
-    taken = np.cumsum(jumps if on_grid else np.ones(len(jumps)), dtype=np.int64)
-    flaw = _GAPS if on_grid else _UNEVEN if odd.any() else _EVEN
-    return Steps(flaw, (taken - taken[starts][groups])[order.argsort()], int(order[odd.argmax()]))
+    jumps = np.ones(len(steps))
+    if (odd := steps == 0).any():
+        flaw = _REPEATS if _one_way(moves) else _RESTARTS
+    else:
+        median = steps[np.lexsort((steps, groups))][starts + np.maximum(sizes - 2, 0) // 2]
+        near = abs(steps / median[groups] - 1) < 0.12  # Months differ by a tenth; clocks jitter.
+        total, count = (np.bincount(groups, part) for part in (np.where(near, steps, 0), near))
+        ratios = np.nan_to_num(steps * count[groups] / total[groups], nan=1).clip(max=2**31)
+        flaw = _UNEVEN if (odd := abs(ratios - 1) >= 0.5).any() else _EVEN
+        if flaw and (abs(ratios - ratios.round()) < 0.12 * ratios.round()).all():
+            flaw, jumps = _GAPS, ratios.round()
+    taken = jumps.cumsum(dtype=np.int64)
+    return _Steps(flaw, int(order[odd.argmax()]), (taken - taken[starts][groups])[order.argsort()])

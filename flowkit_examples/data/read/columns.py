@@ -1,23 +1,35 @@
-"""What each column of a table is for: values, names, times or classes."""
+"""What each column of a table is for, and whether its rows are series or steps."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from flowkit_examples.data.flags import TableFlags
-from flowkit_examples.data.read.clocks import is_clock, is_instant
-from flowkit_examples.data.read.labels import classes_of
-from flowkit_examples.data.read.tables import LABEL, NAME, NONE, OWNER, Table, rises_evenly
+from flowkit_examples.data.flags import NO_FLAGS, NONE, TableFlags
+from flowkit_examples.data.read.clocks import is_calendar, is_clock, is_instant
+from flowkit_examples.data.read.tables import (
+    LABEL,
+    NAME,
+    OWNER,
+    Table,
+    folded,
+    has_fractions,
+    listed,
+    rises_evenly,
+)
 from flowkit_examples.errors import InputError
 
+Form = Literal["rows", "columns", "long"]
+"""A series in each row, a series in each column, or a channel in each column."""
+
+ARCHIVE_NAME = re.compile(r"(.*)_(TRAIN|TEST)", re.IGNORECASE)
+
 _COUNTER = re.compile(r"index|idx|sample|row|n|no|#|")
-_NUMBERED = re.compile(r"(\D*?)((?<![^(\[])-)?(\d+(?:[.,]\d+)?)(\D*)")
+_NUMBERED = re.compile(r"(\D*)(\d+(?:[.,]\d+)?)(\D*)")
 _TIMELY = re.compile(r"|[thdwmq]|hr|(time|step|hour|day|week|month|year|min|sec|frame)[a-z]*|m?s")
 _CALENDAR = re.compile(
     r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(\w*(ry|er)|ch|il|e|y|ust)?"
@@ -25,159 +37,248 @@ _CALENDAR = re.compile(
 )
 
 
-class Axis(NamedTuple):
-    """Columns whose names count on, as t0, t1, t2 or the years do."""
+@dataclass(frozen=True)
+class Request:
+    """What the user and the run say of a table."""
 
-    stem: str
-    times: dict[int, str]
-    """Each column's time. It is empty where the name shows no order."""
+    flags: TableFlags = NO_FLAGS
+    form: Form | None = None
+    vectors: bool = False
+    """Take columns for channels unless something shows otherwise, and allow no gaps."""
+    length: int | None = None
+    """The length of a run's series, which settles what is ambiguous."""
+    wanted: Sequence[str] = ()
+    """The names of a run's channels."""
 
-    @property
-    def timely(self) -> bool:
-        return bool(self.times and _TIMELY.fullmatch(self.stem))
 
-
-@dataclass
 class Roles:
-    table: Table
-    values: list[int]
-    ids: list[int]
-    clocks: list[int]
-    label: int | None
-    words: list[int]
-    """The other columns of text."""
+    """Takes the flags' word, and goes by names and contents for the rest.
 
-    @cached_property
-    def axis(self) -> Axis:
-        """The run of names that most of the values have, if there is one."""
-        runs: dict[str, dict[int, str]] = defaultdict(dict)
-        others = set(np.unique(self.table.cells.column).tolist()) - set(self.values)
-        for column, name in enumerate(self.table.header):
-            if column in others:
-                continue
-            if is_instant(name):
-                runs["time"][column] = name
-            elif _CALENDAR.fullmatch(name.lower()):
-                runs["month"][column] = ""
-            elif match := _NUMBERED.fullmatch(name.lower()):
-                # In t-1 and day-1 the hyphen may be a sign or not.
-                time = "" if match[1].endswith("-") else (match[2] or "") + match[3]
-                stem = re.sub(r"[\W_]", "", match[1] + match[4])
-                runs["sensor" if stem == "s" and match[1] else stem][column] = time
-        stem = max(runs, key=lambda stem: len(runs[stem]), default="")
-        times = [time for time in runs[stem].values() if time]
-        most = 2 * len(runs[stem].keys() & self.values) > max(len(self.values), 4)
-        return Axis(stem, runs[stem] if most and len(set(times)) == len(times) else {})
+    Attributes:
+        values: The columns of numbers to read.
+        ids, clocks, label: The columns that name series, tell the time and give the class.
+        words: The other columns of text.
+        axis: The columns whose names count on, as t0, t1, t2 or the years do, with their times.
+        timely: Whether those names suggest times, as x1, x2, x3 do not.
+    """
 
-    def series(self, keys: Sequence[int]) -> np.ndarray:
-        """Number each row's series from 0, in order of appearance."""
-        return _numbered(self.table, [classes_of(self.table, key) for key in keys])
+    def __init__(self, table: Table, request: Request) -> None:
+        self.table, self.request, flags = table, request, request.flags
+        self.archived = not table.header and bool(ARCHIVE_NAME.fullmatch(table.path.stem))
+        ids, clocks = table.find(flags.id, "--id"), table.find(flags.time, "--time")
+        labels = table.find(flags.label_column, "--label-column")
+        chosen = [column for name in flags.columns for column in table.find(name, "--columns")]
+        wanted = [column for name in request.wanted for column in table.named(name)]
+        filled = set(np.unique(table.cells.column).tolist())
+        free = sorted(filled - {*ids, *clocks, *labels, *chosen, *wanted})
+        numeric = set(np.unique(table.cells.column[~np.isnan(table.cells.value)]).tolist())
 
-    def keys(self, guess: bool) -> list[int]:
+        def headed(pattern: re.Pattern[str]) -> list[int]:
+            return [column for column in free if pattern.fullmatch(table.words[column])]
+
+        classes = [c for c in headed(LABEL) if self._is_whole(c)]
+        names = headed(NAME) + [c for c in headed(OWNER) if self._is_whole(c) and c not in classes]
+        words = [c for c in free if c not in numeric and c not in classes]
+        owners = [c for c in (*names, *words[:1]) if not is_instant(table.column(c)[0])]
+        series = self._groups(ids or [c for c in owners if table.repeats(c)])
+        times = [c for c in free if is_clock(table, c, series)]
+        names = [c for c in dict.fromkeys(names) if c not in times]
+        others = {*classes, *names, *times}
+        if 0 in headed(_COUNTER) and self._numbers_rows():
+            others.add(0)
+        self.values = chosen or sorted({*wanted, *(c for c in free if c in numeric)} - others)
+        if not self.values:
+            remedy = "add them, or name their columns with --columns"
+            raise table.error(-1, table.width - 1, "expected numbers", remedy)
+        self.ids = ids if flags.id else names
+        self.clocks = clocks if flags.time else times
+        self.label = next(iter(labels or classes), None)
+        self.words = [c for c in words if c not in others and flags.id != NONE]
+        self.stem, self.axis = _axis(table, self.values, filled)
+        self.timely = bool(self.axis and _TIMELY.fullmatch(self.stem))
+
+    def form(self) -> Form:
+        """Settle which way the table runs, and with that the names and classes of its series."""
+        request, form = self.request, self.request.form
+        if request.vectors:
+            form = form or self._form_of_vectors()
+        if form != "long":
+            self._take_leading_words()
+        if len(request.wanted) > 1 or any(map(self.table.named, request.wanted)):
+            form = form or "long"
+        said = self.table.header or self.clocks or request.flags.columns or self.label is not None
+        if form in (None, "rows") and not said and len(self.values) > 1:
+            self._settle_first_column()
+            self._check_last_column()
+        return form or self._form_of_series()
+
+    def keys(self) -> list[int]:
         """Return the columns that tell series apart, where each row is a step."""
-        table = self.table
-        keys = [column for column in self.ids if not guess or repeats(table, column)]
-        if not guess or not self.clocks:
-            return keys
+        table, height = self.table, len(self.table.rows)
+        if self.request.flags.id:
+            return self.ids
+        ids = [column for column in self.ids if table.repeats(column)]
+        if not self.clocks:
+            return ids
         # One name will do, unless times recur under it, as for a subject's several trials.
-        others = [*keys[1:], *self.words[:8], *([] if self.label is None else [self.label])]
-        times, keys = _numbered(table, [table.column(c) for c in self.clocks]), keys[:1]
+        recurring = np.bincount(self._groups(self.clocks + ids[:1])).max()
+        values = self.values[:8] if len(self.values) > 1 else []
+        others = [*ids[1:], *self.words[:8], *([] if self.label is None else [self.label]), *values]
+        for column in others if recurring > 1 else ():
+            keys, count = [*ids[:1], column], len(set(table.column(column)))
+            if count < height and self._groups(self.clocks + keys).max() + 1 == height:
+                if column not in values:
+                    return keys
+                if count <= 2 * recurring and self._is_whole(column):
+                    names = ",".join(map(table.title, keys))
+                    remedy = f"pass --id {names} if it tells series apart, or else --id {NONE}"
+                    raise table.error(0, column, "times recur, and this may be a name", remedy)
+        return ids[:1]
 
-        last = len(times) - 1
+    def channels(self) -> list[int]:
+        """Take a run's channels by name, unless --columns gives others in their place."""
+        table, wanted = self.table, self.request.wanted
+        own = [table.title(column) for column in self.values]
+        replaced = sorted(map(folded, own)) != sorted(map(folded, wanted))
+        if not (wanted and table.header) or (self.request.flags.columns and replaced):
+            return self.values
+        places = {folded(name): iter(table.named(name)) for name in wanted}
+        found = [next(places[folded(name)], -1) for name in wanted]
+        if -1 in found:
+            raise InputError(
+                f"{table.path}: expected a column {wanted[found.index(-1)]!r}, got only "
+                f"{listed(table.header)}; rename one, or give those for {listed(wanted)} in "
+                "--columns"
+            )
+        if others := [table.title(column) for column in sorted(set(self.values) - set(found))]:
+            table.notes.append(f"only {listed(wanted)} are read, and not {listed(others)}")
+        return found
 
-        def suffice(columns: list[int]) -> bool:
-            return bool(_numbered(table, [times, *map(table.column, columns)]).max() == last)
+    def _form_of_vectors(self) -> Form:
+        table, flags = self.table, self.request.flags
+        if self.archived and table.path.suffix == ".tsv":
+            return "rows"
+        if self.request.wanted or flags.time:
+            return "long"
+        names = [] if self.clocks else self.ids or self.words
+        unique = bool(names) and not table.repeats(names[0])
+        if unique and (self.timely or flags.id):
+            return "rows"
+        described = names or (self.label is not None and not self.clocks)
+        owned = unique and self.ids and table.words[names[0]] != "id"  # An id may count steps.
+        if self._two_clocks() or (self.timely and described) or (self.axis and owned):
+            raise InputError(
+                f"{table.path}: each row may be a sequence or one step; pass --layout NT if it is "
+                "a sequence, or --layout TD if it is a step"
+            )
+        return "long"
 
-        for more in ([], *([other] for other in others), others[:2], others[:3]):
-            if suffice(keys + more) and all(repeats(table, column) for column in more):
-                return keys + more
-        for column in self.values[:8] if len(self.values) > 1 else ():
-            few = len(set(table.column(column))) <= 2 * np.bincount(times).max()
-            if few and is_whole(table, column) and suffice([*keys, column]):
-                name = table.title(column)
-                remedy = f"pass --id {name} if it names the series, or else --id {NONE}"
-                raise table.error(0, column, "times recur, and this may tell series apart", remedy)
-        return keys
+    def _form_of_series(self) -> Form:
+        table, flags, length = self.table, self.request.flags, self.request.length
+        height, width = len(table.rows), len(self.values)
+        recurs = bool(self.ids) and table.repeats(self.ids[0])
+        described = bool(self.ids) or self.label is not None
+        wide = width >= height and length != height
+        if self._two_clocks():
+            steps, series = bool(flags.time), described and not recurs
+        elif self.clocks:
+            named = bool(self.ids and self.axis) and np.isnan(table.vector(self.ids[0])).all()
+            steps, series = bool(flags.time) or recurs or not described, wide or bool(named)
+        elif recurs and height > width and not self.timely:
+            steps, series = bool(flags.id) and length != width, False
+        else:
+            steps, series = False, described or wide
+        if not steps and (series or length == width):
+            return "rows"
+        if steps or length == height:
+            return "columns"
+        raise InputError(
+            f"{table.path}: {height} rows of {width} numbers may be {height} series or {width}; "
+            "pass --layout rows if each row is a series, or --layout columns if each row is a step"
+        )
+
+    def _two_clocks(self) -> bool:
+        """Tell whether time may run both ways, as in date,h0,h1. In time,T1,T2 it does not."""
+        dated = any(is_calendar(self.table, column) for column in self.clocks)
+        return bool(self.clocks) and self.timely and (dated or len(self.stem) > 1)
+
+    def _take_leading_words(self) -> None:
+        """Words before the values are names. If they recur and there is no clock, classes."""
+        for column in [column for column in self.words[:8] if column < min(self.values)]:
+            if self.clocks or not self.table.repeats(column):
+                self.ids = self.ids or [column]
+            elif self.label is None:
+                self.label = column
+
+    def _settle_first_column(self) -> None:
+        """Tell classes or names from values, in a table without a header."""
+        length, width = self.request.length, len(self.values)
+        if self.values[0] != 0:
+            return
+        if self.archived:
+            self.label = self.values.pop(0)
+            return
+        first, *others = map(self.table.vector, self.values[:10])
+        if (first % 1 != 0).any() or length == width:
+            return
+        distinct, fractions = len(set(first)), any(map(has_fractions, others))
+        if length != width - 1 and not (fractions and distinct > 1):
+            few = 2 * distinct <= min(len(first), len(set(others[0])))
+            if first.any() and (fractions or few):
+                self._ask_class_or_value(0, "first")
+        elif distinct == len(first) > 3:
+            self.ids = [self.values.pop(0)]
+        else:
+            self.label = self.values.pop(0)
+
+    def _check_last_column(self) -> None:
+        if self.label is None and self.request.length != len(self.values):
+            last, values = self.table.vector(self.values[-1]), self.table.cells.value
+            values = values[np.isfinite(values) & (values != 0)]
+            fractions = np.count_nonzero(values % 1) > 0.8 * (len(values) - len(last))
+            if fractions and (last % 1 == 0).all() and 1 < len(set(last)) < len(last):
+                self._ask_class_or_value(self.values[-1], "last")
+
+    def _ask_class_or_value(self, column: int, end: str) -> None:
+        if self.request.flags.label_column != NONE:
+            remedy = f"pass --label-column {column + 1} if it is a class, or --label-column {NONE}"
+            raise self.table.error(0, column, f"cannot tell a class from a {end} value", remedy)
+
+    def _numbers_rows(self) -> bool:
+        """Tell whether the first column counts. Without a header, it may be values or classes."""
+        table = self.table
+        doubtful = self.request.vectors or self.archived or table.width == 1 or table.repeats(0)
+        return rises_evenly(table.vector(0)[:4]) and (bool(table.header) or not doubtful)
+
+    def _is_whole(self, column: int) -> bool:
+        return not has_fractions(self.table.vector(column))
+
+    def _groups(self, columns: Sequence[int]) -> np.ndarray:
+        return numbered(len(self.table.rows), [self.table.column(column) for column in columns])
 
 
-def roles_of(table: Table, flags: TableFlags, wanted: Sequence[str]) -> Roles:
-    """Take the flags' word, and go by names and contents for the rest. ``wanted`` are values."""
-    asked = {"--id": flags.id, "--time": flags.time, "--label-column": flags.label_column}
-    given = {
-        flag: [table.find(part, flag) for part in _parts(table, name)]
-        for flag, name in asked.items()
-        if name not in (None, NONE)
-    }
-    chosen = [column for name in flags.columns for column in _span(table, name)]
-    taken = {*chosen, *(table.find(name, "") for name in wanted if table.has(name))}
-    taken.update(*given.values())
-    free = [column for column in range(table.width) if column not in taken]
-
-    def named(pattern: re.Pattern[str]) -> list[int]:
-        return [column for column in free if pattern.fullmatch(table.words[column])]
-
-    labels = [column for column in named(LABEL) if is_whole(table, column)]
-    ids = named(NAME) + [c for c in named(OWNER) if is_whole(table, c) and c not in labels]
-    numeric, filled = set(table.numeric), set(np.unique(table.cells.column).tolist())
-    words = [c for c in free if c in filled and c not in numeric and c not in labels]
-    rough = given.get("--id") or [c for c in (*ids, *words[:1]) if _groups_rows(table, c)]
-    series = _numbered(table, [table.column(column) for column in rough])
-    clocks = [column for column in free if column in filled and is_clock(table, column, series)]
-    ids = [column for column in dict.fromkeys(ids) if column not in clocks and column in filled]
-    counters = [c for c in named(_COUNTER)[:1] if table.header and c == 0 and counts(table, c)]
-    others = {*taken, *labels, *ids, *clocks, *counters}
-    values = chosen or [column for column in table.numeric if column not in others]
-    if not values and not any(map(table.has, wanted)):
-        remedy = "add them, or name their columns with --columns"
-        raise table.error(-1, table.width - 1, "expected numbers", remedy)
-    return Roles(
-        table,
-        values,
-        given.get("--id", [] if flags.id == NONE else ids),
-        given.get("--time", [] if flags.time == NONE else clocks),
-        next(iter(given.get("--label-column", [c for c in labels if c in filled])), None),
-        [column for column in words if column not in others and flags.id != NONE],
-    )
-
-
-def repeats(table: Table, column: int) -> bool:
-    return len(set(table.column(column))) < len(table.rows)
-
-
-def is_whole(table: Table, column: int) -> bool:
-    """Tell whether a column is free of fractions, as names and classes are."""
-    return not (table.vector(column) % 1 > 0).any()
-
-
-def _groups_rows(table: Table, column: int) -> bool:
-    return repeats(table, column) and not is_instant(table.column(column)[0])
-
-
-def counts(table: Table, column: int) -> bool:
-    """Tell whether a column starts with numbers that rise in even steps."""
-    return len(table.rows) > 3 and rises_evenly(table.vector(column)[:4])
-
-
-def _numbered(table: Table, columns: Sequence[Sequence[str] | np.ndarray]) -> np.ndarray:
-    codes = np.zeros(len(table.rows), np.int64)
+def numbered(height: int, columns: Sequence[Sequence[str]]) -> np.ndarray:
+    """Number the distinct rows of some columns from 0, in order of appearance."""
+    codes = np.zeros(height, np.int64)
     for cells in columns:
-        codes = pd.factorize(codes * len(codes) + pd.factorize(np.array(cells, object))[0])[0]
+        codes = pd.factorize(codes * height + pd.factorize(np.array(cells, object))[0])[0]
     return codes
 
 
-def _parts(table: Table, name: str) -> list[str]:
-    return [name] if table.has(name) else [part.strip() for part in name.split(",")]
-
-
-def _span(table: Table, name: str) -> list[int]:
-    """Return the columns of one word of --columns, such as x or x,y or t0..t99."""
-    columns: list[int] = []
-    for part in _parts(table, name):
-        ends = [
-            table.find(end, "--columns")
-            for end in ([part] if table.has(part) else part.split(".."))
-        ]
-        if ends[0] > ends[-1]:
-            raise InputError(f"{table.path}: expected --columns {part} to run from left to right")
-        columns += range(ends[0], ends[-1] + 1)
-    return columns
+def _axis(table: Table, values: list[int], filled: set[int]) -> tuple[str, dict[int, str]]:
+    """Find the stem of most of the values' names, and their times, which may be empty."""
+    runs: dict[str, dict[int, str]] = defaultdict(dict)
+    for column in sorted({*values, *(set(range(table.width)) - filled)}) if table.header else ():
+        if is_instant(name := table.header[column]):
+            runs["time"][column] = name
+        elif _CALENDAR.fullmatch(name.lower()):
+            runs["month"][column] = ""
+        elif match := _NUMBERED.fullmatch(name.lower()):
+            stem = re.sub(r"[\W_]", "", match[1] + match[3])
+            # In t-1 the hyphen may be a sign or not. While 1s is a time, s1 is a sensor.
+            time = "" if match[1].endswith("-") else match[2]
+            runs["sensor" if match[1] == stem == "s" else stem][column] = time
+    stem = max(runs, key=lambda stem: len(runs[stem]), default="")
+    times = [time for time in runs[stem].values() if time]
+    most = 2 * len(runs[stem].keys() & values) > max(len(values), 4)
+    return stem, runs[stem] if most and len(set(times)) == len(times) else {}

@@ -12,16 +12,15 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
-from flowkit_examples.data.flags import TableFlags
+from flowkit_examples.data.flags import NO_FLAGS, NONE, TableFlags
 from flowkit_examples.data.listing import PathLike
-from flowkit_examples.data.read.numerals import is_missing, is_number, is_text
-from flowkit_examples.data.read.tables import NO_FLAGS, NONE, Table, listed, read_table
+from flowkit_examples.data.read.delimited import read_table
+from flowkit_examples.data.read.tables import Table, has_fractions, is_number, listed
 from flowkit_examples.errors import InputError
 
 FOLDERS = "folders"
 
 T = TypeVar("T")
-_Matches = dict[str, list[int]]
 
 _NAME_COLUMN = re.compile(r"file|path|name|clip|video|image|recording|^id$", re.IGNORECASE)
 _EXTENSION = re.compile(r"(?<=[^/])\.(?=\d?[a-z])\w{2,4}$", re.IGNORECASE)
@@ -45,16 +44,13 @@ def read_labels(
     """
     if str(path) == FOLDERS:
         return {"folder": _numbered(_folders(names))}
-    table, factors, matches = _open(Path(path), names, flags)
+    labels = _Labels(Path(path), names, flags)
     if (chosen := flags.label_column) not in (None, NONE):
-        if table.has(chosen) or chosen.isdecimal():
-            factors = _only(table, factors, chosen)
+        if labels.table.named(chosen) or chosen.isdecimal():
+            labels.keep(chosen)
         else:  # It may be a column of the data.
             logger.warning("%s has no --label-column %r, so all its columns count", path, chosen)
-    return {
-        factor: np.array(_by_name(table, column, matches, names, _values))
-        for factor, column in factors.items()
-    }
+    return {factor: np.array(labels.of(factor, _values)) for factor in labels.factors}
 
 
 def read_classes(
@@ -66,19 +62,19 @@ def read_classes(
     """
     if str(path) == FOLDERS:
         return _folders(names)
-    table, factors, matches = _open(Path(path), names, flags)
+    labels = _Labels(Path(path), names, flags)
     if flags.label_column not in (None, NONE) and not remedy:
-        factors = _only(table, factors, flags.label_column)
-    if len(factors) > 1:
-        advice = f"choose among {listed([*factors])} with --label-column"
-        advice = f"it has {listed([*factors])}, so {remedy}" if remedy else advice
+        labels.keep(flags.label_column)
+    if len(factors := list(labels.factors)) > 1:
+        advice = f"choose among {listed(factors)} with --label-column"
+        advice = f"it has {listed(factors)}, so {remedy}" if remedy else advice
         raise InputError(f"{path}: expected one column of classes; {advice}")
-    return _by_name(table, next(iter(factors.values())), matches, names, classes_of)
+    return labels.of(factors[0], Table.classes)
 
 
 def _folders(names: Sequence[str]) -> list[str]:
     for name in names:
-        if "/" not in (part[1] if (part := _PART.fullmatch(name)) else name):
+        if "/" not in _file_of(name):
             raise InputError(
                 f"expected every file in a folder that names its class, got {name!r} outside; "
                 f"move it, or give a table in place of {FOLDERS}"
@@ -86,103 +82,13 @@ def _folders(names: Sequence[str]) -> list[str]:
     return [unicodedata.normalize("NFC", name.partition("/")[0]) for name in names]
 
 
-def _only(table: Table, factors: dict[str, int], chosen: str) -> dict[str, int]:
-    column = factors[chosen] if chosen in factors else table.find(chosen, "--label-column")
-    if column not in factors.values():
-        raise InputError(f"{table.path}: expected --label-column among {listed([*factors])}")
-    return {name: column for name in factors if factors[name] == column}
-
-
-def _open(
-    path: Path, names: Sequence[str], flags: TableFlags
-) -> tuple[Table, dict[str, int], _Matches]:
-    """Return the table, each factor's column and each file's rows."""
-    table = read_table(path, flags.encoding)
-    if table.width == 1:
-        raise InputError(f"{path}: expected labels beside the file names; add a column")
-    files = _Files(names)
-    key = _name_column(table, files, flags.id)
-    table = _with_header(table, key, files)
-    matches = _match_rows(table, key, files)
-    used = [table.rows[row] for row in set().union(*matches.values())]
-    factors: dict[str, int] = {}
-    for column in sorted({i for row in used for i, cell in enumerate(row) if cell} - {key}):
-        factor = " ".join(table.header[column].split()) or f"column {column + 1}"
-        if _REMARKS.fullmatch(factor) and not table.has(flags.label_column):
-            continue
-        if factors.setdefault(factor, column) != column:
-            raise InputError(f"{path}: two columns are named {factor!r}; rename one")
-    if not factors:
-        raise InputError(f"{path}: expected labels, got only empty cells; fill them in")
-    return table, factors, matches
-
-
-def _by_name(
-    table: Table,
-    column: int,
-    matches: _Matches,
-    names: Sequence[str],
-    parse: Callable[[Table, int, list[int]], Iterable[T]],
-) -> list[T]:
-    """Parse the matched rows of a column, and give each name the value on which its rows agree."""
-    used = sorted({row for rows in matches.values() for row in rows})
-    values = dict(zip(used, parse(table, column, used), strict=True))
-    for name, (first, *others) in matches.items():
-        for row in others:
-            if values[row] != values[first]:
-                cell, line = table.column(column)[first], table.lines[first]
-                expected = f"expected {cell!r} for {name}, as on line {line}"
-                raise table.error(row, column, expected, "keep one row for each file")
-    return [values[matches[name][0]] for name in names]
-
-
-def classes_of(table: Table, column: int, rows: Sequence[int] | None = None) -> list[str]:
-    """Return some rows' class names. Whole numbers are spelled alike: 01 and 1.0 are both 1."""
-    cells = pd.Series(table.column(column), dtype=object)
-    cells = cells if rows is None else cells.iloc[list(rows)]
-    codes, distinct = cells.factorize()
-    starts = cells.index[np.unique(codes, return_index=True)[1]].tolist()
-    firsts = {row: " ".join(cell.split()) for row, cell in zip(starts, distinct, strict=True)}
-    numeric = not any(map(is_text, firsts.values()))
-    spellings: dict[str, int] = {}
-    for row, cell in firsts.items():
-        # Among words, NA may be a class of its own.
-        if is_missing(cell) and (numeric or not cell or "/" in cell):
-            raise table.error(row, column, "expected a label", "fill it in, or delete the column")
-        first = spellings.setdefault(cell if numeric else _loosely(cell), row)
-        if firsts[first] != cell:
-            expected = f"expected {firsts[first]!r} as on line {table.lines[first]}"
-            raise table.error(row, column, expected, "spell them alike, or rename one")
-    names = list(firsts.values())
-    if all(map(str.isdecimal, names)):  # Long identifiers would collide as floats.
-        names = [name.lstrip("0") or "0" for name in names]
-    elif numeric:
-        values = _floats(table, column, list(firsts)).tolist()
-        names = [repr(value + 0.0).removesuffix(".0") for value in values]
-    return [names[code] for code in codes.tolist()]
-
-
-def _loosely(word: str) -> str:
-    """Hide the differences that are likelier slips than classes. A single letter keeps its case."""
-    if len(word) == 1:
-        return word
-    return unicodedata.normalize("NFKC", word).casefold().rstrip(".,;")
-
-
-def _floats(table: Table, column: int, rows: list[int]) -> np.ndarray:
-    values = table.vector(column)[rows]
-    for index in np.flatnonzero(np.isnan(values)):
-        raise table.not_a_number(rows[index], column)
-    return values
-
-
 def _values(table: Table, column: int, rows: list[int]) -> np.ndarray:
     cells = table.column(column)
     numbers = [row for row in rows if is_number(cells[row])]
     # Fractions with a few words among them are measurements with a mistake, not classes.
-    if 2 * len(numbers) > len(rows) and (_floats(table, column, numbers) % 1).any():
-        return _floats(table, column, rows)
-    return _numbered(classes_of(table, column, rows))
+    if 2 * len(numbers) > len(rows) and has_fractions(table.floats(column, numbers)):
+        return table.floats(column, rows)
+    return _numbered(table.classes(column, rows))
 
 
 def _numbered(classes: list[str]) -> np.ndarray:
@@ -192,36 +98,128 @@ def _numbered(classes: list[str]) -> np.ndarray:
     return pd.Index(order).get_indexer(pd.Index(classes)).astype(np.int64)
 
 
-class _Files:
-    """Finds the files that a cell may mean. A part, ``a.csv[anna]``, also goes by either half."""
+class _Labels:
+    """A table of labels, with each factor's column and each name's rows."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = list(dict.fromkeys(names))
-        parts = {name: part for name in self.names if (part := _PART.fullmatch(name))}
-        self.owners = {name: part[1] for name, part in parts.items()}
-        self._exact = {_as_path(name): name for name in (*self.owners.values(), *self.names)}
-        self._whole: dict[str, list[str]] = defaultdict(list)
-        self._tails: dict[str, list[str]] = defaultdict(list)
-        for path, name in self._exact.items():
-            tails = [_as_path(parts[name][2]).casefold()] if name in parts else []
-            for form in dict.fromkeys((path.casefold(), _EXTENSION.sub("", path.casefold()))):
-                self._whole[form].append(name)
-                tails += _tails(form)
-            # A spreadsheet turns the stem 007 into 7.
-            for tail in {*tails, *(tail.lstrip("0") or "0" for tail in tails if tail.isdecimal())}:
-                self._tails[tail].append(name)
+    def __init__(self, path: Path, names: Sequence[str], flags: TableFlags) -> None:
+        self.names, self._find = names, _finder(names)
+        self.table = read_table(path, flags.encoding)
+        if self.table.width == 1:
+            raise InputError(f"{path}: expected labels beside the file names; add a column")
+        key = self._name_column(flags.id)
+        self.table = table = self._with_header(key)
+        self.rows = self._closest_rows(key)
+        self.used = sorted(set().union(*self.rows.values()))
+        self.factors: dict[str, int] = {}
+        filled = {column for row in self.used for column, c in enumerate(table.rows[row]) if c}
+        for column in sorted(filled - {key}):
+            factor = " ".join(table.header[column].split()) or f"column {column + 1}"
+            if _REMARKS.fullmatch(factor) and not table.named(flags.label_column):
+                continue
+            if self.factors.setdefault(factor, column) != column:
+                raise InputError(f"{path}: two columns are named {factor!r}; rename one")
+        if not self.factors:
+            raise InputError(f"{path}: expected labels, got only empty cells; fill them in")
 
-    def find(self, cell: str) -> tuple[int, list[str]]:
-        """Return how loose the best match is, from 0, and the files that fit it."""
-        path = _as_path(cell)
-        if path in self._exact:
-            return 0, [self._exact[path]]
-        folded = path.casefold()
-        if folded in self._whole:
-            return 1, self._whole[folded]
-        if folded in self._tails:
-            return 2, self._tails[folded]
-        return 3, next((self._whole[tail] for tail in _tails(folded) if tail in self._whole), [])
+    def keep(self, chosen: str) -> None:
+        table, factors = self.table, self.factors
+        columns = [factors[chosen]] if chosen in factors else table.find(chosen, "--label-column")
+        self.factors = {factor: column for factor, column in factors.items() if column in columns}
+        if not self.factors:
+            raise InputError(f"{table.path}: expected --label-column among {listed([*factors])}")
+
+    def of(self, factor: str, parse: Callable[[Table, int, list[int]], Iterable[T]]) -> list[T]:
+        """Parse a factor's column, and give each name the value on which its rows agree."""
+        table, column = self.table, self.factors[factor]
+        values = dict(zip(self.used, parse(table, column, self.used), strict=True))
+        for name, (first, *others) in self.rows.items():
+            for row in (row for row in others if values[row] != values[first]):
+                cell, line = table.column(column)[first], table.lines[first]
+                expected = f"expected {cell!r} for {name}, as on line {line}"
+                raise table.error(row, column, expected, "keep one row for each file")
+        return [values[self.rows[name][0]] for name in self.names]
+
+    def _name_column(self, chosen: str | None) -> int:
+        """Choose the column that names the most files, and among equals one so headed."""
+        table = self.table
+        titled = replace(table, header=table.header or table.rows[0])
+        if columns := titled.named(chosen):  # Otherwise --id is about the data.
+            return columns[0]
+
+        def merit(column: int) -> tuple[int, bool, int]:
+            found = [self._find(cell) for cell in set(table.column(column))]
+            named = {name for _, fitting in found for name in fitting}
+            covered = sum(name in named or _file_of(name) in named for name in set(self.names))
+            title = "".join(titled.header[column : column + 1])
+            return covered, bool(_NAME_COLUMN.search(title)), -min(found)[0]
+
+        return max(range(table.width), key=merit)
+
+    def _with_header(self, key: int) -> Table:
+        """Settle by the file names whether the first row is a header."""
+        table, rows, lines = self.table, self.table.rows, self.table.lines
+        if table.header:
+            rows, lines = [table.header, *rows], [lines[0] - 1, *lines]
+        first = rows[0] + ("",) * (table.width - len(rows[0]))
+        names_a_file = self._find(first[key])[1] or _EXTENSION.search(first[key])
+        if names_a_file and not _NAME_COLUMN.fullmatch(first[key]):
+            header = ("label" if table.width == 2 else "",) * table.width
+            return replace(table, header=header, rows=rows, lines=lines)
+        if len(rows) == 1:
+            raise InputError(f"{table.path}: expected a row for each file, got only a header")
+        return replace(table, header=first, rows=rows[1:], lines=lines[1:])
+
+    def _closest_rows(self, key: int) -> dict[str, list[int]]:
+        table, cells = self.table, self.table.column(key)
+        found = [self._find(cell) for cell in cells]
+        by_looseness: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for row, (looseness, fitting) in enumerate(found):
+            for name in fitting:
+                by_looseness[name][looseness].append(row)
+        matches = {n: by_looseness.get(n) or by_looseness[_file_of(n)] for n in self.names}
+        if absent := [name for name in matches if not matches[name]]:
+            more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
+            raise InputError(
+                f"{table.path}: expected a row for each file, got none for {absent[0]!r}{more}; "
+                f"add the missing rows (line {table.lines[0]} names {cells[0][:60]!r})"
+            )
+        closest = {name: rows[min(rows)] for name, rows in matches.items()}
+        for row in (row for rows in closest.values() for row in rows):
+            if len(fitting := found[row][1]) > 1:
+                remedy = f"it fits both {fitting[0]} and {fitting[1]}, so write the path in full"
+                raise table.error(row, key, "expected the name of one file", remedy)
+        return closest
+
+
+def _finder(names: Sequence[str]) -> Callable[[str], tuple[int, list[str]]]:
+    """Return a search for the names that fit a cell, with how loose the fit is, from 0.
+
+    A part of a file, ``a.csv[anna]``, also goes by either half.
+    """
+    exact = {_as_path(name): name for name in (*map(_file_of, names), *names)}
+    whole: dict[str, list[str]] = defaultdict(list)
+    ends: dict[str, list[str]] = defaultdict(list)
+    for path, name in exact.items():
+        tails = {_as_path(part[2]).casefold()} if (part := _PART.fullmatch(name)) else set()
+        for form in {path.casefold(), _EXTENSION.sub("", path.casefold())}:
+            whole[form].append(name)
+            tails.update(_tails(form))
+        # A spreadsheet turns the stem 007 into 7.
+        for tail in tails | {tail.lstrip("0") or "0" for tail in tails if tail.isdecimal()}:
+            ends[tail].append(name)
+
+    def find(cell: str) -> tuple[int, list[str]]:
+        if (path := _as_path(cell)) in exact:
+            return 0, [exact[path]]
+        if (path := path.casefold()) in whole or path in ends:
+            return (1, whole[path]) if path in whole else (2, ends[path])
+        return 3, next((whole[tail] for tail in _tails(path) if tail in whole), [])
+
+    return find
+
+
+def _file_of(name: str) -> str:
+    return part[1] if (part := _PART.fullmatch(name)) else name
 
 
 def _as_path(name: str) -> str:
@@ -230,65 +228,4 @@ def _as_path(name: str) -> str:
 
 
 def _tails(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
-def _name_column(table: Table, files: _Files, chosen: str | None) -> int:
-    """Choose the column that names the most files, and among equals one with a fitting header."""
-    titled = table if table.header else replace(table, header=table.rows[0])
-    if chosen and titled.has(chosen):  # Otherwise --id is about the data.
-        return titled.find(chosen, "--id")
-
-    def merit(column: int) -> tuple[int, bool, int]:
-        found = [files.find(cell) for cell in set(table.column(column))]
-        named = {name for _, fitting in found for name in fitting}
-        covered = sum(name in named or files.owners.get(name) in named for name in files.names)
-        title = "".join(titled.header[column : column + 1])
-        return covered, bool(_NAME_COLUMN.search(title)), -min(level for level, _ in found)
-
-    return max(range(table.width), key=merit)
-
-
-def _with_header(table: Table, key: int, files: _Files) -> Table:
-    """Settle by the file names whether the first row is a header."""
-    first = table.header or table.rows[0] + [""] * (table.width - len(table.rows[0]))
-    names_a_file = files.find(first[key])[1] or _EXTENSION.search(first[key])
-    if names_a_file and not _NAME_COLUMN.fullmatch(first[key]):
-        if table.header:
-            table = replace(
-                table, rows=[first, *table.rows], lines=[table.lines[0] - 1, *table.lines]
-            )
-        return replace(table, header=["label" if table.width == 2 else ""] * table.width)
-    if table.header:
-        return table
-    if len(table.rows) == 1:
-        raise InputError(f"{table.path}: expected a row for each file, got only a header")
-    return replace(table, header=first, rows=table.rows[1:], lines=table.lines[1:])
-
-
-def _match_rows(table: Table, key: int, files: _Files) -> _Matches:
-    """Return the rows that match each file most closely."""
-    found = [files.find(cell) for cell in table.column(key)]
-    candidates: dict[str, list[int]] = defaultdict(list)
-    for row, (_, fitting) in enumerate(found):
-        for name in fitting:
-            candidates[name].append(row)
-    for name, owner in files.owners.items():
-        if name not in candidates and owner in candidates:
-            candidates[name] = candidates[owner]
-    if absent := [name for name in files.names if name not in candidates]:
-        more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
-        raise InputError(
-            f"{table.path}: expected a row for each file, got none for {absent[0]!r}{more}; add "
-            f"the missing rows (line {table.lines[0]} names {table.column(key)[0][:60]!r})"
-        )
-    matches = {}
-    for name in files.names:
-        closest = min(found[row][0] for row in candidates[name])
-        matches[name] = [row for row in candidates[name] if found[row][0] == closest]
-        for row in matches[name]:
-            if len(fitting := found[row][1]) > 1:
-                remedy = f"it fits both {fitting[0]} and {fitting[1]}, so write the path in full"
-                raise table.error(row, key, "expected the name of one file", remedy)
-    return matches
+    return [path.split("/", start)[-1] for start in range(path.count("/") + 1)]

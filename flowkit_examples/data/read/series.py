@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Literal
 
 from flowkit_examples.data.damage import reading
-from flowkit_examples.data.flags import TableFlags
+from flowkit_examples.data.flags import NO_FLAGS, NONE, TableFlags
 from flowkit_examples.data.listing import ARRAYS, Listing, PathLike, existing, listed, suffix
-from flowkit_examples.data.read.archives import ARCHIVES, read_archive, train_and_test
+from flowkit_examples.data.read.archives import ARCHIVES, train_and_test
 from flowkit_examples.data.read.array import stored_arrays
-from flowkit_examples.data.read.forms import Form, SeriesSet, series_in
+from flowkit_examples.data.read.columns import Form, Request
+from flowkit_examples.data.read.forms import SeriesSet
 from flowkit_examples.data.read.labels import read_classes
-from flowkit_examples.data.read.tables import NO_FLAGS, NONE, read_table
-from flowkit_examples.data.read.vectors import commonest, data_files, read_vectors, table_among
+from flowkit_examples.data.read.vectors import commonest, data_files, read_file, read_vectors
 from flowkit_examples.errors import InputError
 
 __all__ = ["Layout", "SeriesSet", "has_test_split", "read_series"]
@@ -52,15 +52,14 @@ def read_series(
     if pair := train_and_test(path):
         path /= pair[test]
     own = replace(flags, label_column=NONE) if labels else flags
-    notes: list[str] = []
-    if path.is_dir() or suffix(path) in ARRAYS:
-        series = _files(listed(path), own, layout, channels, skip_damaged)
-    elif suffix(path) in ARCHIVES:
-        series = read_archive(path, own, layout, notes, length=length, wanted=channels)
+    request = Request(own, layout, length=length, wanted=channels)
+    if path.is_dir():
+        series = _folder(path, request, skip_damaged)
+    elif suffix(path) in ARRAYS:
+        series = _arrays(listed(path), _axes(path, layout), skip_damaged)
     else:
-        table = read_table(path, flags.encoding)
-        series, notes = series_in(table, own, layout, length=length, wanted=channels), table.notes
-    for note in notes:
+        series = read_file(path, request)
+    for note in series.notes:
         logger.warning("%s: %s", path, note)
     if flags.label_column == NONE:
         return replace(series, classes=None)
@@ -75,71 +74,56 @@ def has_test_split(path: PathLike) -> bool:
     return bool(train_and_test(existing(path)))
 
 
-def _files(
-    found: Listing, flags: TableFlags, layout: Layout | None, channels: Sequence[str], skip: bool
-) -> SeriesSet:
-    path = found.path
-    if path.is_dir() and layout == "rows":
-        raise InputError(
-            "expected a folder's files to have a row for each time step; drop --layout rows"
-        )
-    root, names = data_files(found)
-    if suffix(names[0]) not in ARRAYS:
-        return _tables(root, names, flags, channels, skip)
-    axes = None if path.is_dir() else _axes(path, layout)
-    clips = read_vectors(Listing(path, root, names), layout=axes, skip_damaged=skip)
-    names = clips.names if path.is_dir() else [str(row) for row in range(len(clips))]
-    form: Form = "rows" if clips.shape == (1,) else "long"
-    return SeriesSet(names, [clip.numpy().T for clip in clips], form=form)
+def _folder(path: Path, request: Request, skip: bool) -> SeriesSet:
+    if request.form == "rows":
+        raise InputError("expected a folder's files to have a row for each step; drop --layout")
+    root, names = data_files(listed(path))
+    if suffix(names[0]) in ARRAYS:
+        return _arrays(Listing(path, root, names), None, skip)
+    flags = replace(request.flags, label_column=request.flags.label_column or NONE)
+    sets: dict[str, SeriesSet] = {}
 
-
-def _tables(
-    root: Path, names: list[str], flags: TableFlags, channels: Sequence[str], skip: bool
-) -> SeriesSet:
-    flags = replace(flags, label_column=flags.label_column or NONE)
-    read: dict[str, tuple[SeriesSet, list[str]]] = {}
-
-    def take(name: str, wanted: Sequence[str], width: int = 0) -> None:
-        path = root / name
+    def take(name: str, usual: Sequence[str] = (), width: int = 0) -> None:
         form: Form | None = None if suffix(name) in ARCHIVES else "long"
         try:
-            read[name] = table_among(
-                path, flags, form, wanted, trained=bool(channels), vectors=False
-            )
-            if width not in (0, got := len(read[name][0].values[0])):
-                raise InputError(f"{path}: expected {width} channels as in most files, got {got}")
+            sets[name] = read_file(root / name, Request(flags, form, wanted=request.wanted), usual)
+            if width not in (0, got := len(sets[name].values[0])):
+                raise InputError(f"{root / name}: expected {width} channels as usual, got {got}")
         except InputError as error:
-            read.pop(name, None)
-            if skip and (read or name != names[-1]):
+            sets.pop(name, None)
+            if skip and (sets or name != names[-1]):
                 return logger.warning("skipped %s", error)
             advice = "; or pass --skip-damaged to leave it out" * (len(names) > 1 and not skip)
             raise InputError(f"{error}{advice}") from error
 
     for name in names:
-        take(name, channels)
-    width = Counter(len(series.values[0]) for series, _ in read.values()).most_common(1)[0][0]
-    wanted = commonest(s.channels for s, _ in read.values() if len(s.values[0]) == width)
-    for name, (series, _) in list(read.items()):
-        if series.channels not in (wanted, ()) or len(series.values[0]) != width:
-            take(name, channels or wanted, width)
-    noted = Counter(note for _, notes in read.values() for note in notes)
-    for name, (_, notes) in read.items():
-        for note in notes:
-            if count := noted.pop(note, 0):
-                logger.warning(
-                    "%s%s: %s", root / name, f" and {count - 1} more" * (count > 1), note
-                )
-    sets = {name: series for name, (series, _) in read.items()}
-    every = sets.values()
+        take(name)
+    width = Counter(len(series.values[0]) for series in sets.values()).most_common(1)[0][0]
+    usual = commonest(s.channels for s in sets.values() if len(s.values[0]) == width)
+    for name, series in list(sets.items()):
+        if series.channels not in (usual, ()) or len(series.values[0]) != width:
+            take(name, usual, width)
+    every = list(sets.values())
+    firsts = {note: name for name in reversed(sets) for note in sets[name].notes}
+    for note, count in Counter(note for series in every for note in series.notes).items():
+        logger.warning(
+            "%s%s: %s", root / firsts[note], f" and {count - 1} more" * (count > 1), note
+        )
     return SeriesSet(
         [f"{file}[{n}]" if len(s.names) > 1 else file for file, s in sets.items() for n in s.names],
         [values for s in every for values in s.values],
         [c for s in every for c in s.classes or ()] if all(s.classes for s in every) else None,
-        wanted,
+        usual,
         [t for s in every for t in s.times or ()] if all(s.times for s in every) else None,
         "long",
-        next(iter(every)).titles,
+        every[0].titles,
     )
+
+
+def _arrays(found: Listing, axes: str | None, skip: bool) -> SeriesSet:
+    clips = read_vectors(found, layout=axes, skip_damaged=skip)
+    names = clips.names if found.path.is_dir() else [str(row) for row in range(len(clips))]
+    return SeriesSet(names, [clip.numpy().T for clip in clips])
 
 
 def _axes(path: Path, layout: Layout | None) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 from flowkit_examples.data import cache, listing
 from flowkit_examples.data.cache import Header, Plan, Writer, blocks
 from flowkit_examples.data.damage import Damaged
-from flowkit_examples.data.flags import TableFlags
+from flowkit_examples.data.flags import NO_FLAGS, NONE, TableFlags
 from flowkit_examples.data.limits import MAX_FEATURES, check_frames
 from flowkit_examples.data.listing import ARRAYS, TABLES, PathLike, existing, stamp, suffix
 from flowkit_examples.data.read.archives import ARCHIVES, read_archive, train_and_test
@@ -22,8 +22,9 @@ from flowkit_examples.data.read.array import (
     given_layout,
     stored_arrays,
 )
-from flowkit_examples.data.read.forms import Form, SeriesSet, series_in
-from flowkit_examples.data.read.tables import NO_FLAGS, NONE, read_table
+from flowkit_examples.data.read.columns import Form, Request
+from flowkit_examples.data.read.delimited import read_table
+from flowkit_examples.data.read.forms import SeriesSet, series_in
 from flowkit_examples.data.sequences import Clips, check_clip_length
 from flowkit_examples.errors import InputError
 
@@ -81,28 +82,24 @@ def data_files(found: listing.Listing) -> tuple[Path, list[str]]:
     return root, names
 
 
-def table_among(
-    path: Path,
-    flags: TableFlags,
-    form: Form | None,
-    wanted: Sequence[str],
-    *,
-    trained: bool,
-    vectors: bool,
-) -> tuple[SeriesSet, list[str]]:
-    """Read one of a set's tables, with the ``wanted`` columns of a run or of the other tables."""
-    notes: list[str] = []
+def read_file(path: Path, request: Request, usual: Sequence[str] = ()) -> SeriesSet:
+    """Read a table or an archive's file. Without a run, match the ``usual`` columns of its set."""
     if suffix(path) in ARCHIVES:
-        return read_archive(path, flags, form, notes, vectors=vectors, wanted=wanted), notes
-    table = read_table(path, flags.encoding)
-    if wanted and table.header and not (trained or any(map(table.has, wanted))):
-        table.notes.append("the columns are named unlike the other tables', and are taken in order")
-        wanted = ()
-    label = flags.label_column
-    if vectors and label not in (None, NONE) and not (table.has(label) or label.isdecimal()):
+        return read_archive(path, replace(request, wanted=request.wanted or usual))
+    table, label = read_table(path, request.flags.encoding), request.flags.label_column
+    if usual and table.header and not request.wanted:
+        if any(map(table.named, usual)):
+            request = replace(request, wanted=usual)
+        else:
+            table.notes.append("the columns are named unlike the others', and are taken in order")
+    if (
+        request.vectors
+        and label not in (None, NONE)
+        and not (table.named(label) or label.isdigit())
+    ):
         table.notes.append(f"it has no --label-column {label!r}")  # It may be one of --labels.
-        flags = replace(flags, label_column=None)
-    return series_in(table, flags, form, vectors=vectors, wanted=wanted), table.notes
+        request = replace(request, flags=replace(request.flags, label_column=None))
+    return series_in(table, request)
 
 
 def commonest(columns: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
@@ -124,7 +121,7 @@ def columns_beside(
         file /= name
     if suffix(file) in ARRAYS or not columns:
         return []
-    series, _ = table_among(file, flags, "long", columns, trained=False, vectors=True)
+    series = read_file(file, Request(flags, "long", vectors=True), columns)
     ends = zip(_suffixes(series), series.beside, strict=False)
     return next((beside for end, beside in ends if source.endswith(file.name + end)), [])
 
@@ -141,7 +138,7 @@ class _Reader:
     flags: TableFlags
     step_shape: tuple[int, ...]
     columns: tuple[str, ...]
-    _last: tuple[str, SeriesSet, list[str]] | None = None
+    _last: tuple[str, SeriesSet] | None = None
 
     def stamp(self, name: str) -> str:
         return stamp(self.root / name)
@@ -150,7 +147,7 @@ class _Reader:
         path, frames, widths = self.root / name, 0, set()
         step: tuple[int, ...] = ()
         if suffix(name) not in ARRAYS:
-            series, _ = self._table(name, self.columns)
+            series = self._table(name, ())
             frames = sum(values.shape[1] for values in series.values)
             return Header(series.values[0].shape[:1], frames, columns=series.channels)
         for stored in stored_arrays(path):
@@ -178,10 +175,10 @@ class _Reader:
     def decode(self, name: str, plan: Plan, out: Writer) -> None:
         path, (width,) = self.root / name, plan["shape"]
         if suffix(name) not in ARRAYS:
-            series, notes = self._table(name, self.columns or tuple(plan["columns"]))
+            series = self._table(name, tuple(plan["columns"]))
             for label, values in zip(_suffixes(series), series.values, strict=True):
                 _write(values.T, label, width, out)
-            out.note = "; ".join(notes)
+            out.note = "; ".join(series.notes)
             return
         for stored in stored_arrays(path):
             layout = self._layout(stored)
@@ -201,26 +198,20 @@ class _Reader:
         single = stored.offsets or len(stored.shape) < 3 or skeleton
         return ("T" if single else "NT").ljust(len(stored.shape), "D")
 
-    def _table(self, name: str, wanted: tuple[str, ...]) -> tuple[SeriesSet, list[str]]:
-        if (
-            self._last
-            and self._last[0] == name
-            and wanted in (self.columns, self._last[1].channels)
-        ):
-            return self._last[1:]
+    def _table(self, name: str, usual: tuple[str, ...]) -> SeriesSet:
+        if self._last and self._last[0] == name and usual == self._last[1].channels:
+            return self._last[1]  # A lone table is read once, and not again to decode it.
         path, form = self.root / name, _FORMS.get(self.layout)
         if self.layout and not form:
             raise InputError(f"expected --layout TD, NT or TN for a table, got {self.layout}")
         try:
-            found = table_among(
-                path, self.flags, form, wanted, trained=bool(self.columns), vectors=True
-            )
+            series = read_file(path, Request(self.flags, form, True, wanted=self.columns), usual)
         except InputError as error:
             if len(self.names) == 1:
                 raise
             raise Damaged(str(error).replace(str(path), "").lstrip(":, ")) from error
-        self._last = name, *found
-        return found
+        self._last = name, series
+        return series
 
 
 def _write(steps: np.ndarray, label: str, width: int, out: Writer) -> None:
