@@ -134,43 +134,33 @@ class Canonicalize(OnImages):
         names = _png_names(data.names)
         outputs = [self.out / name for name in names] if to_folder else [self.out]
         self.spare_inputs(self.data, data, outputs)
-        chunks = map(data.read, data.chunks(torch.arange(data.count)))
-        codes = torch.cat([model.encode(images.to(self.target))[1] for images in chunks])
-        kept, fits = [], []
-        for row, code in enumerate(codes.split(1)):
-            if to_folder and not self.scale:
-                picture = Original.of(data, row, self.target)
+        whole, rows = to_folder and not self.scale, torch.arange(data.count)
+        kept, found = [], []
+        for some in rows.split(1) if whole else framed.chunks(rows):
+            codes = model.encode(data.read(some).to(self.target))[1]
+            undo = model.transform(codes).inv
+            if whole:
+                picture = Original.of(data, int(some), self.target)
             else:
-                pixels = framed.read(torch.tensor([row])).to(self.target)
-                picture = Original.filling(pixels, model.shape[1:])
-            undo = model.transform(code).inv
-            image = picture.moved(undo)[0].cpu()
-            fits.append(picture.matrix(undo))
+                picture = Original.filling(framed.read(some).to(self.target), model.shape[1:])
+            images = picture.moved(undo, mode="cubic" if whole else "linear").cpu()
+            found.append((*picture.matrices(undo), codes.cpu()))
             if to_folder:
-                save_image(outputs[row], image)
+                for row, image in zip(some.tolist(), images, strict=True):
+                    save_image(outputs[row], image)
             else:
-                kept.append((255 * image).round().byte().permute(1, 2, 0))
+                kept.append((255 * images).round().byte().permute(0, 2, 3, 1))
+        matrices, bends, codes = map(torch.cat, zip(*found, strict=True))
         if to_folder:
-            _write_transforms(self.out / TRANSFORMS, data.names, names, fits, codes)
+            header = ["name", "output", "xx", "xy", "x", "yx", "yy", "y", "bend"]
+            header += [f"perspective_{i}" for i in range(codes.shape[1])]
+            numbers = torch.cat([matrices.flatten(1), bends[:, None], codes], 1).round(decimals=6)
+            table = zip(data.names, names, *numbers.T.tolist(), strict=True)
+            files.write_csv(self.out / TRANSFORMS, [header, *table])
         else:
-            matrices = torch.stack([matrix for matrix, _ in fits])
-            arrays = {"images": torch.stack(kept), "matrices": matrices, "perspective": codes.cpu()}
+            arrays = {"images": torch.cat(kept), "matrices": matrices, "perspective": codes}
             files.write_npz(self.out, names=data.names, **arrays)
         print(f"Wrote {data.count:,} images and their transforms to {self.out}")
-
-
-def _write_transforms(
-    path: Path, names: Sequence[str], outputs: list[str], fits: list, codes: Tensor
-) -> None:
-    header = ["name", "output", "xx", "xy", "x", "yx", "yy", "y", "bend"]
-    header += [f"perspective_{i}" for i in range(codes.shape[1])]
-    rows = [
-        [name, output, *(round(v, 6) for v in (*matrix.flatten().tolist(), bend, *code))]
-        for name, output, (matrix, bend), code in zip(
-            names, outputs, fits, codes.tolist(), strict=True
-        )
-    ]
-    files.write_csv(path, [header, *rows])
 
 
 def _png_names(names: Sequence[str]) -> list[str]:

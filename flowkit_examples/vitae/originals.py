@@ -1,6 +1,6 @@
 """A picture at its file's own resolution, moved by a transform of the model's frame."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from flowkit_examples.vitae.data import ImageSet
 
 class Original(NamedTuple):
     pixels: Tensor
-    """Floats ``(1, C, H, W)``."""
+    """Floats ``(B, C, H, W)``: one picture, or several that were framed alike."""
     box: Tensor
     """The left, top, right and bottom edge, in those pixels, of what the model saw."""
     frame: tuple[int, ...]
@@ -44,23 +44,28 @@ class Original(NamedTuple):
         ratios = pixels.new_tensor(size[::-1]) / pixels.new_tensor(self.pixels.shape[:1:-1])
         return Original(pixels, self.box * ratios.repeat(2), self.frame)
 
-    def moved(self, transform: Diffeomorphism, onto: "Original | None" = None) -> Tensor:
+    def moved(
+        self,
+        transform: Diffeomorphism,
+        onto: "Original | None" = None,
+        mode: Literal["linear", "cubic"] = "cubic",
+    ) -> Tensor:
         """Sample the picture once, on its own grid of pixels or on another's: ``(B, C, H, W)``."""
         onto = onto or self
         in_files = onto._placement() @ transform @ self._placement().inv
-        return warp(self.pixels, in_files, size=onto.pixels.shape[2:], mode="cubic").clamp(0, 1)
+        return warp(self.pixels, in_files, size=onto.pixels.shape[2:], mode=mode).clamp(0, 1)
 
-    def matrix(self, transform: Diffeomorphism) -> tuple[Tensor, float]:
-        """The affine map of pixels ``(2, 3)`` nearest to one transform, and its largest error."""
+    def matrices(self, transform: Diffeomorphism) -> tuple[Tensor, Tensor]:
+        """The nearest affine maps of pixels ``(B, 2, 3)``, and their largest errors ``(B,)``."""
         axis = torch.linspace(-1, 1, 17, device=self.pixels.device)
         grid = torch.cartesian_prod(axis, axis)
         before, after = (
-            to_pixels(self._placement()(points), self.pixels.shape[2:])[0].cpu().double()
+            to_pixels(self._placement()(points), self.pixels.shape[2:]).cpu().double()
             for points in (grid, transform(grid))
         )
         before = F.pad(before, (0, 1), value=1)
-        matrix = torch.linalg.lstsq(before, after).solution
-        return matrix.T, float((before @ matrix - after).norm(dim=1).max())
+        matrix = torch.linalg.pinv(before) @ after
+        return matrix.mT, (before @ matrix - after).norm(dim=2).amax(1)
 
     def _placement(self) -> Diffeomorphism:
         """From the frame's coordinates to the picture's. Each has ±1 at its own corner pixels."""

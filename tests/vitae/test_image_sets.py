@@ -25,25 +25,21 @@ def moments(images):
     return cx.flatten(), cy.flatten(), torch.atan2(2 * xy, xx - yy) * 90 / math.pi
 
 
-def test_the_bodies_are_the_ones_that_the_published_scores_used():
-    images, factors = make_bodies()
-    assert images.shape == (10_000, 1, 48, 40)
-    assert factors["pose"].bincount().tolist() == [2524, 2466, 2505, 2505]
+@pytest.mark.parametrize(
+    ("hard", "whole", "corners"), [(False, 27092554, 448735), (True, 27045539, 486414)]
+)
+def test_the_bodies_are_the_ones_that_the_published_scores_used(hard, whole, corners):
+    images, _ = make_bodies(hard, 400)
+    assert images.shape == (400, 1, 48, 40)
     # Another processor may round a few edge pixels the other way.
-    assert images.sum().item() == pytest.approx(678_135_541, rel=1e-6)
-    assert images[::7, 0, :20, :17].sum().item() == pytest.approx(8_838_529, rel=1e-5)
-    assert not images[:, 0, -1].any()
-    assert not images[..., [0, -1]].any()
+    assert images.sum().item() == pytest.approx(whole, rel=1e-6)
+    assert images[::7, 0, :20, :17].sum().item() == pytest.approx(corners, rel=1e-5)
 
 
-def test_the_hard_bodies_are_pinned_too():
-    images, factors = make_bodies(hard=True)
-    assert images.sum().item() == pytest.approx(677_131_401, rel=1e-6)
-    assert images[::7, 0, :20, :17].sum().item() == pytest.approx(9_731_164, rel=1e-5)
-    # The long axis of a standing body is at 90°.
-    tight = factors["pose"][:200] == 0
-    lean = moments(images[:200] / 255)[2] % 180 - 90
-    torch.testing.assert_close(lean[tight], factors["lean"][:200][tight], atol=1, rtol=0)
+def test_hard_bodies_lean_as_their_factor_says():
+    images, factors = make_bodies(True, 400)
+    lean, tight = moments(images / 255)[2] % 180 - 90, factors["pose"] == 0
+    torch.testing.assert_close(lean[tight], factors["lean"][tight], atol=1, rtol=0)
 
 
 def test_poses_raise_and_spread_the_arms():

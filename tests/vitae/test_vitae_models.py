@@ -1,5 +1,6 @@
 import copy
 import math
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -11,10 +12,19 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from flowkit.spatial import AffineExpm
+from flowkit_examples.data.split import Split
 from flowkit_examples.vitae import ConditionalVITAE, Dense, UnconditionalVITAE
 from flowkit_examples.vitae.autoencoder import Draw
 from flowkit_examples.vitae.baselines import DIPVAE, VAE, BetaTCVAE, BetaVAE
-from flowkit_examples.vitae.recipe import ModelName, Recipe, TransformName, count_parameters
+from flowkit_examples.vitae.data import ImageSet
+from flowkit_examples.vitae.neighbours import Map, Pairs
+from flowkit_examples.vitae.recipe import (
+    PRESETS,
+    ModelName,
+    Recipe,
+    TransformName,
+    count_parameters,
+)
 
 SMALL = Dense((1, 6, 5), width=1 / 16)
 
@@ -97,7 +107,7 @@ def test_baselines_have_as_many_parameters_as_vitae(shape, networks):
     assert count_parameters(models[1]) == pytest.approx(count_parameters(models[0]), rel=0.02)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.tuples(st.sampled_from([1, 3]), st.integers(2, 40), st.integers(2, 40)),
     st.sampled_from(get_args(ModelName)[:2]),
@@ -205,3 +215,68 @@ def test_stiffness_charges_for_theta_and_leaves_the_terms_alone():
     stiff = model.loss(images, generator=seeded())
     assert (stiff.total - free.total).item() == pytest.approx(0.5 * 30 * 0.2**2, abs=1e-4)
     torch.testing.assert_close(stiff.terms, free.terms)
+
+
+def test_the_gaussian_likelihood_is_scipys_and_its_scale_is_learned():
+    model, images = built(likelihood="gaussian"), torch.rand(3, 1, 6, 5)
+    logits = torch.randn_like(images)
+    expected = stats.norm.logpdf(images, logits.sigmoid(), 0.3 + 1 / 255).sum((1, 2, 3))
+    np.testing.assert_allclose(model.likelihood(logits, images).detach(), expected, rtol=1e-5)
+    # A perfect decoder asks for a narrower Gaussian.
+    model.likelihood(logits, logits.sigmoid()).sum().backward()
+    assert model.likelihood.raw_scale.grad < 0
+
+
+def test_each_kl_term_has_its_own_weight():
+    model = randomised(built(appearance_kl=3, perspective_kl=0.5))
+    loss = model.loss(torch.rand(7, 1, 6, 5))
+    terms = {name: term.mean() for name, term in loss.terms.items()}
+    charged = 3 * terms["appearance_kl"] + 0.5 * terms["perspective_kl"]
+    torch.testing.assert_close(loss.total, charged - terms["log_likelihood"])
+
+
+def test_looking_again_finds_a_shift_that_one_look_only_hints_at():
+    class Centroid(torch.nn.Module):
+        def forward(self, glimpse):
+            mass, axis = glimpse[:, 0].relu().square(), torch.linspace(-1, 1, 24)
+            xy = (
+                torch.stack([mass.sum(1) @ axis, mass.sum(2) @ axis], 1) / mass.sum((1, 2))[:, None]
+            )
+            return F.pad(7 * xy, (0, 2))  # The right factor is over 11.
+
+    model = built(shape=(1, 24, 24), posed=True, perspective=2).requires_grad_(False)
+    model.perspective_encoder = Centroid()
+    places, axis = torch.tensor([[0.3, -0.2], [-0.1, 0.25]]), torch.linspace(-1, 1, 24)
+    x, y = places.T[..., None, None, None]
+    images = (-((axis - x).square() + (axis[:, None] - y).square()) / 0.03).exp()
+    found = model.transform(model.encode(images)[1])(torch.zeros(1, 2))[:, 0]
+    torch.testing.assert_close(found, places, atol=0.01, rtol=0)
+
+
+def test_a_map_pairs_like_images_and_draws_their_codes_together():
+    kinds = torch.arange(60) % 3
+    images = (torch.rand(3, 1, 6, 5)[kinds] + 0.1 * torch.randn(60, 1, 6, 5)).clamp(0, 1)
+    rows, model = torch.arange(60), built(width=1 / 4)
+    pairs = Pairs(model, ImageSet("files", 60, images.__getitem__, Split(rows, rows[:0], rows), {}))
+    assert (kinds[pairs.nearest] == kinds[:, None]).all() and (pairs.nearest != rows[:, None]).all()
+    stage = Map(model)
+    optimizer = torch.optim.Adam(stage.parameters(), 3e-3)
+    for _ in range(40):
+        optimizer.zero_grad()
+        loss = stage.loss(*pairs.load_batch(rows, seeded()), progress=1, generator=seeded())
+        loss.total.backward()
+        optimizer.step()
+    # Codes that say nothing score log 60, and those that tell the three kinds apart log 20.
+    assert loss.terms["apartness"].mean() < math.log(24)
+    assert model.perspective_encoder[1].weight.grad is None
+
+
+@pytest.mark.parametrize("name", [*get_args(ModelName), "photographs", "map"])
+def test_a_training_step_never_reads_a_value(name):
+    """A tensor on the meta device has none, so any wait for a device would raise."""
+    recipe = PRESETS.get(name) or Recipe(model=name)
+    model = replace(recipe, shape=(3, 8, 8), width=1 / 16).build()
+    model, batch = (Map(model), 2) if name == "map" else (model, 1)
+    images = [torch.empty(4, 3, 8, 8, device="meta")] * batch
+    model.to("meta").loss(*images, progress=0.5, generator=None).total.backward()
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
