@@ -7,6 +7,7 @@ can share them. A run whose figures are in benchmarks/results/vitae is skipped: 
 and its folder under runs/vitae-benchmarks, to train it again.
 """
 
+from functools import partial
 from statistics import mean
 
 import torch
@@ -79,10 +80,10 @@ DIGITS = {
     "`map`, 2 + 2": seeded("map-2+2", MAP | {"perspective": 2}),
 }
 CAUSES = {
-    "2 + 2, before the map": ("map-none-2+2", MAP | {"perspective": 2, "map_steps": 0}),
+    "2 + 2, by the ELBO alone": ("map-none-2+2", MAP | {"perspective": 2, "map_steps": 0}),
     "2 + 2": ("map-2+2", MAP | {"perspective": 2}),
     "2 + 4": ("map-2+4", MAP),
-    "the map with no alignment": ("map-alone", MAP | {"steps": 1, "map_steps": 1500}),
+    "the map with no alignment": ("map-alone", MAP | {"steps": 1, "map_steps": 1200}),
 }
 POSES = {model: seeded(f"bodies-{model}", BODIES | {"model": model}) for model in MODELS}
 RUNS = {
@@ -102,7 +103,7 @@ def with_causes(model: Autoencoder, data: ImageSet) -> Scores:
         canonical = torch.cat([model.canonicalize(some) for some in images.split(500)])
         pixels.append(Coded(canonical.flatten(1).numpy(), factors))
         codes.append(Coded(encode_all(model, images.split(500)), factors))
-    return evaluate(model, data) | {
+    return evaluate(model, data, elbo_only=True) | {
         "digit_from_pixels": neighbour_score(*pixels, "digit", list(range(images[0].numel()))),
         "turn_from_appearance": neighbour_score(*codes, "turn", [0, 1]),
     }
@@ -154,5 +155,6 @@ def tables() -> Tables:
 
 if __name__ == "__main__":
     for name in missing(RUNS, __doc__):
-        measure(name, RUNS[name], with_causes if name in dict(CAUSES.values()) else evaluate)
+        score = partial(evaluate, elbo_only=name.startswith(("map", "bodies")))
+        measure(name, RUNS[name], with_causes if name in dict(CAUSES.values()) else score)
     publish_all(tables())

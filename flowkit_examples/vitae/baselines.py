@@ -38,8 +38,7 @@ class VAE(Autoencoder):
         """Return the negative ELBO plus the penalty, warmed up as ``progress`` goes to 1."""
         logits, (latent,) = self(images, self._noise(len(images), generator))
         log_likelihood, kl = self.likelihood(logits, images), latent.kl()
-        with torch.autocast(images.device.type, enabled=False):
-            penalty, terms = self.penalty(latent)
+        penalty, terms = self.penalty(latent)
         beta = warmup(progress, duration=KL_WARMUP)
         total = elbo(log_likelihood, kl, beta=beta).loss + beta * penalty
         return Loss(total, log_likelihood=log_likelihood, kl=kl, **terms)
@@ -108,6 +107,7 @@ class DIPVAE(VAE):
 
     def penalty(self, latent: Draw) -> tuple[Tensor, dict[str, Tensor]]:
         centred = latent.loc - latent.loc.mean(0)
-        excess = centred.T @ centred / len(centred) + (latent.scale.square().mean(0) - 1).diag()
+        covariance = (centred[:, :, None] * centred[:, None]).mean(0)  # Autocast rounds a matmul.
+        excess = covariance + (latent.scale.square().mean(0) - 1).diag()
         covariance_error = excess.square().sum()
         return self.weight * covariance_error, {"covariance_error": covariance_error}

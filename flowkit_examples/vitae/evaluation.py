@@ -32,11 +32,11 @@ class Coded(NamedTuple):
 
 
 @torch.no_grad()
-def evaluate(model: Autoencoder, data: ImageSet) -> dict[str, Any]:
+def evaluate(model: Autoencoder, data: ImageSet, elbo_only: bool = False) -> dict[str, Any]:
     """Score a model on the test split. Predictors are fitted on the training split."""
     train, validation, test = data.split._replace(test=data.split.test[:SCORED_IMAGES])
     scores: dict[str, Any] = {"test_images": len(test), "held_out": data.split.held_out}
-    scores |= likelihood(model, data, test)
+    scores |= {"elbo": mean_elbo(model, data, test)} if elbo_only else likelihood(model, data, test)
     if not data.factors or len(test) < 2:
         return scores
     validation = validation if len(validation) else train[9::10]

@@ -1,22 +1,24 @@
 """A second stage, which makes a narrow appearance code a map on which like images lie together.
 
-The ELBO asks only that a code decodes to its image. In two dimensions that splits a kind of image
-into several patches, and spends the room on thickness and on the pose that z_P could not hold.
+The ELBO asks only that a code decodes to its image. In two dimensions it spends the room on
+thickness, and on the pose that z_P could not hold.
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flowkit.losses import elbo
-from flowkit.spatial import AffineExpm, warp
+from flowkit.losses import warmup
+from flowkit.spatial import AffineExpm, Family, warp
 from flowkit_examples.training.loop import Loss
 from flowkit_examples.vitae.autoencoder import Draw
-from flowkit_examples.vitae.data import ImageSet
 from flowkit_examples.vitae.model import ConditionalVITAE
+from flowkit_examples.vitae.networks import Networks, perceptron
 
+DIRECTIONS, PARTS = 8, 6
 NEIGHBOURS, COMPONENTS = 8, 48
 MAX_IMAGES, MAX_VALUES = 30_000, 2**26
 # The distance at which two codes are half alike, and the weight at which the map fills the prior.
@@ -27,62 +29,102 @@ JITTER = 0.07 * torch.tensor([1, 1.5, 0.5, 1.5, 1, 0.5])
 DECODED = 64
 
 
-class Pairs:
-    """Canonical training images, each with those nearest to it by their principal components."""
+class Edges(nn.Module):
+    """How much each channel rises in each of eight directions, in each part of an image.
+
+    Unlike the pixels, this changes little when a stroke thickens or moves by a pixel.
+    """
 
     @torch.no_grad()
-    def __init__(self, model: ConditionalVITAE, data: ImageSet) -> None:
-        rows = data.split.train[: min(MAX_IMAGES, MAX_VALUES // math.prod(model.shape))]
-        device = next(model.parameters()).device
-        self.images = torch.cat(
-            [model.canonicalize(x.to(device)).cpu() for x in data.batches(rows)]
-        )
-        flat = self.images.flatten(1)
-        mean = flat.mean(0)
-        # A resumed run must find the same neighbours.
+    def forward(self, images: Tensor) -> Tensor:
+        down, across = torch.gradient(images, dim=(2, 3))
+        slopes = torch.stack([across, down, (across + down) / 2**0.5, (across - down) / 2**0.5], 1)
+        # With this taken off, an edge counts only for directions within 60° of its own.
+        floor = (across.square() + down.square()).sqrt()[:, None] / 2
+        rises = torch.cat([slopes, -slopes], 1).sub_(floor).relu_().flatten(1, 2)
+        parts = F.avg_pool2d(F.adaptive_avg_pool2d(rises, PARTS + 1), 2, 1)
+        return 2 * parts.flatten(1).sqrt()
+
+
+class MappedVITAE(ConditionalVITAE):
+    """C-VITAE that reads the appearance from the canonical image's edges."""
+
+    appearance_encoder: nn.Sequential
+
+    def __init__(self, networks: Networks, family: Family, *sizes: Any, **objective: Any) -> None:
+        super().__init__(networks, family, *sizes, **objective)
+        hidden = (round(units * networks.width) for units in (512, 256, 256))
+        layers = perceptron(self.shape[0] * DIRECTIONS * PARTS**2, *hidden, 2 * self.sizes[0])
+        self.appearance_encoder = nn.Sequential(Edges(), layers)
+
+
+class Pairs:
+    """Canonical training images, each with those nearest to it by their edges."""
+
+    @torch.no_grad()
+    def __init__(self, model: MappedVITAE, images: Tensor) -> None:
+        device, family = next(model.parameters()).device, AffineExpm(shape=model.shape[1:])
+        parts = [model.canonicalize(some.to(device)).cpu() for some in images.split(64)]
+        self.images, self.edges = torch.cat(parts), torch.cat(list(map(Edges(), parts)))
+        # A resumed run must find the same pairs.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            axes = torch.pca_lowrank(flat[:5000], min(COMPONENTS, *flat.shape))[2]
-        directions = F.normalize(flat @ axes - mean @ axes, dim=1)
-        count = min(NEIGHBOURS + 1, len(flat))
+            moved = (warp(some, family(JITTER * torch.randn(len(some), 6))) for some in parts)
+            self.jittered = torch.cat(list(map(Edges(), moved)))
+            axes = torch.pca_lowrank(self.edges[:5000], min(COMPONENTS, len(images)))[2]
+        directions = F.normalize((self.edges - self.edges.mean(0)) @ axes, dim=1)
+        count = min(NEIGHBOURS + 1, len(images))
         nearest = [(some @ directions.T).topk(count).indices for some in directions.split(128)]
         self.nearest = torch.cat(nearest)[:, min(1, count - 1) :]
 
-    def __len__(self) -> int:
-        return len(self.images)
+    @staticmethod
+    def most(shape: tuple[int, ...]) -> int:
+        """How many images of this shape are worth pairing."""
+        return min(MAX_IMAGES, MAX_VALUES // math.prod(shape))
 
-    def load_batch(self, indices: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def load_batch(self, indices: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
         ranks = torch.randint(self.nearest.shape[1], indices.shape, generator=generator)
-        theta = JITTER * torch.randn(len(indices), 6, generator=generator)
-        jittered = warp(self.images[indices], AffineExpm(shape=self.images.shape[2:])(theta))
-        return jittered, self.images[self.nearest[indices, ranks]]
+        near = self.nearest[indices, ranks]
+        return self.jittered[indices], self.edges[near], self.images[near[:DECODED]]
 
 
 class Map(nn.Module):
-    r"""Trains a model's appearance networks on canonical images, and leaves its perspective alone.
+    r"""Trains a model's appearance networks on pairs, and leaves its perspective alone.
 
     With :math:`s_{ij} = 1 / (1 + \lVert \mu_i - \mu'_j \rVert^2 / r^2)` between image :math:`i` and
     the neighbour of image :math:`j`, the means minimise :math:`-\log s_{ii} / \sum_j s_{ij}`, the
     contrastive form of t-SNE (Damrich et al., 2023). The decoder follows them.
     """
 
-    def __init__(self, model: ConditionalVITAE) -> None:
+    def __init__(self, model: MappedVITAE) -> None:
         super().__init__()
-        self.encoder, self.decoder = model.appearance_encoder, model.appearance_decoder
+        self.encoder, self.decoder = model.appearance_encoder[1], model.appearance_decoder
         self.likelihood, self.size = model.likelihood, model.sizes[0]
         self.kl_weight = model.kl_weights[0]
 
     def loss(
-        self, images: Tensor, neighbours: Tensor, *, progress: float, generator: torch.Generator
+        self,
+        own: Tensor,
+        near: Tensor,
+        images: Tensor,
+        *,
+        progress: float,
+        generator: torch.Generator,
     ) -> Loss:
-        noise = torch.randn(2 * len(images), self.size, generator=generator, device=images.device)
-        codes = Draw.of(self.encoder(torch.cat([neighbours, images])), noise)
-        near, own = (codes.loc / RADIUS).chunk(2)
-        alike = 1 / (1 + (own.T[:, :, None] - near.T[:, None]).square().sum(0))
-        apartness = (alike.sum(1) / alike.diagonal()).log()
-        some = slice(min(DECODED, len(images)))
-        drawn = codes.loc.detach() + codes.scale * noise
-        log_likelihood = self.likelihood(self.decoder(drawn[some]).float(), neighbours[some])
-        kl = codes.kl()[some]
-        total = elbo(log_likelihood, kl, beta=self.kl_weight).loss + WEIGHT * apartness.mean()
+        """From the edges of some images and of their neighbours, and the first few neighbours."""
+        noise = torch.randn(2 * len(own), self.size, generator=generator, device=own.device)
+        codes = Draw.of(self.encoder(torch.cat([near, own])), noise)
+        theirs, ours = (codes.loc.T / RADIUS).chunk(2, dim=1)
+        alike = 1 / (1 + (ours[:, :, None] - theirs[:, None]).square().sum(0))
+        pull = -alike.diagonal().log()
+        apartness = pull + alike.sum(1).log()
+        # As in t-SNE, a stronger pull at first lets the parts of one kind find each other.
+        early = 1 - warmup(progress, duration=0.5)
+        drawn = (codes.loc.detach() + codes.scale * noise)[: len(images)]
+        log_likelihood, kl = self.likelihood(self.decoder(drawn).float(), images), codes.kl()
+        total = (
+            WEIGHT * (apartness + early * pull).mean()
+            + self.kl_weight * kl.mean()
+            - log_likelihood.mean()
+        )
         return Loss(total, log_likelihood=log_likelihood, appearance_kl=kl, apartness=apartness)

@@ -15,6 +15,7 @@ from flowkit_examples.training import options
 from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.baselines import DIPVAE, VAE, BetaTCVAE, BetaVAE
 from flowkit_examples.vitae.model import ConditionalVITAE, UnconditionalVITAE
+from flowkit_examples.vitae.neighbours import MappedVITAE
 from flowkit_examples.vitae.networks import Convolutional, Dense, Networks
 from flowkit_examples.vitae.posed import PosedVITAE
 
@@ -96,7 +97,9 @@ class Recipe:
         return (Dense if self.networks == "mlp" else Convolutional)(self.shape, width)
 
     def _vitae(self, family: spatial.Family) -> Autoencoder:
-        conditional = PosedVITAE if self.posed else ConditionalVITAE
+        conditional = (
+            PosedVITAE if self.posed else MappedVITAE if self.map_steps else ConditionalVITAE
+        )
         return (UnconditionalVITAE if self.model == "u-vitae" else conditional)(
             self._networks(self.width),
             family,
@@ -133,7 +136,7 @@ PRESETS: dict[Preset, Recipe] = {
         validation=0.1,
     ),
     # The ELBO learns the alignment soon, and never learns to keep like images together.
-    "map": Recipe(width=0.5, steps=1500, batch_size=128, learning_rate=2e-3, map_steps=1500),
+    "map": Recipe(width=0.5, steps=800, batch_size=128, learning_rate=2e-3, map_steps=1200),
     "paper": Recipe(),
 }
 # The paper trains each of its sets in its own way.

@@ -15,8 +15,7 @@ from flowkit_examples.training.run import Run
 from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.data import ImageSet, open_images
 from flowkit_examples.vitae.evaluation import evaluate
-from flowkit_examples.vitae.model import ConditionalVITAE
-from flowkit_examples.vitae.neighbours import Map, Pairs
+from flowkit_examples.vitae.neighbours import Map, MappedVITAE, Pairs
 from flowkit_examples.vitae.recipe import PAPER, Recipe, Train
 from flowkit_examples.vitae.report import add_pictures, tables
 
@@ -98,7 +97,7 @@ def _fit(run: Run[Train], model: Autoencoder, data: ImageSet) -> None:
             f"the transform broke down after step {step} ({str(error).partition(' in rows')[0]}); "
             "train with a lower --learning-rate"
         ) from error
-    if recipe.map_steps and isinstance(model, ConditionalVITAE):
+    if isinstance(model, MappedVITAE):
         # A trial run of a few steps should not wait for a whole map.
         steps = options.map_steps or min(recipe.map_steps, 4 * stage.steps)
         rate = 2 * stage.learning_rate
@@ -110,8 +109,9 @@ def _fit(run: Run[Train], model: Autoencoder, data: ImageSet) -> None:
             learning_rate=rate,
             validation=None,
         )
-        pairs = Pairs(model, data)
-        fit(Map(model), pairs.load_batch, len(pairs), stage, run)
+        rows = data.split.train[: Pairs.most(model.shape)]
+        pairs = Pairs(model, torch.cat(list(data.batches(rows))))
+        fit(Map(model), pairs.load_batch, len(rows), stage, run)
 
 
 VITAE = Application(

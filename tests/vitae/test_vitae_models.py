@@ -12,11 +12,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from flowkit.spatial import AffineExpm
-from flowkit_examples.data.split import Split
 from flowkit_examples.vitae import ConditionalVITAE, Dense, UnconditionalVITAE
 from flowkit_examples.vitae.autoencoder import Draw
 from flowkit_examples.vitae.baselines import DIPVAE, VAE, BetaTCVAE, BetaVAE
-from flowkit_examples.vitae.data import ImageSet
 from flowkit_examples.vitae.neighbours import Map, Pairs
 from flowkit_examples.vitae.recipe import (
     PRESETS,
@@ -256,8 +254,8 @@ def test_looking_again_finds_a_shift_that_one_look_only_hints_at():
 def test_a_map_pairs_like_images_and_draws_their_codes_together():
     kinds = torch.arange(60) % 3
     images = (torch.rand(3, 1, 6, 5)[kinds] + 0.1 * torch.randn(60, 1, 6, 5)).clamp(0, 1)
-    rows, model = torch.arange(60), built(width=1 / 4)
-    pairs = Pairs(model, ImageSet("files", 60, images.__getitem__, Split(rows, rows[:0], rows), {}))
+    rows, model = torch.arange(60), built(width=1 / 4, map_steps=1)
+    pairs = Pairs(model, images)
     assert (kinds[pairs.nearest] == kinds[:, None]).all() and (pairs.nearest != rows[:, None]).all()
     stage = Map(model)
     optimizer = torch.optim.Adam(stage.parameters(), 3e-3)
@@ -276,7 +274,9 @@ def test_a_training_step_never_reads_a_value(name):
     """A tensor on the meta device has none, so any wait for a device would raise."""
     recipe = PRESETS.get(name) or Recipe(model=name)
     model = replace(recipe, shape=(3, 8, 8), width=1 / 16).build()
-    model, batch = (Map(model), 2) if name == "map" else (model, 1)
-    images = [torch.empty(4, 3, 8, 8, device="meta")] * batch
-    model.to("meta").loss(*images, progress=0.5, generator=None).total.backward()
+    batch = [torch.empty(4, 3, 8, 8, device="meta")]
+    if name == "map":
+        model.to("meta").loss(*batch)
+        model, batch = Map(model), [model.appearance_encoder[0](*batch)] * 2 + batch
+    model.to("meta").loss(*batch, progress=0.5, generator=None).total.backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
