@@ -23,8 +23,9 @@ def errors(cells: tuple[int, int], rows: int, side: int, strength: str) -> list[
     theta, points = field(family, rows, TOP_SPEEDS[strength]), grid(side, 2)
     t, peer_theta = family(theta), in_peer_basis(peer, family, theta)
     exact = family(theta.double())(points)
-    their_end = peer.transform_grid((points.T + 1) / 2, peer_theta)
-    their_back = peer.transform_grid(their_end, -peer_theta)
+    # Rounding can take a point over libcpab's border, beyond which it flies off.
+    their_end = peer.transform_grid((points.T + 1) / 2, peer_theta).clamp(0, 1)
+    their_back = peer.transform_grid(their_end, -peer_theta).clamp(0, 1)
     differences = [
         2 * their_end.mT - 1 - exact,
         t(points) - exact,

@@ -128,7 +128,9 @@ def constant(like: Tensor, make: Callable[..., Any], *arguments: Hashable) -> Te
     Floating-point numbers take the dtype of ``like``.
     """
     if torch.compiler.is_dynamo_compiling():
-        return _compiled_constant(like.dtype, like.device, make, *arguments)
+        # Reading a size as an index fixes it, if the compiler has made it a symbol.
+        fixed = [tuple(map(operator.index, x)) if isinstance(x, tuple) else x for x in arguments]
+        return _compiled_constant(like.dtype, like.device, make, *fixed)[0]
     # A tensor that was made under a tracer or a transform must not outlive it.
     fresh = is_traced(like) or under_torch_func()
     return (_upload if fresh else _kept_constant)(like.dtype, like.device, make, *arguments)
@@ -142,8 +144,9 @@ def _upload(dtype: torch.dtype, device: torch.device, make: Callable, *arguments
 _kept_constant = functools.lru_cache(256)(torch.inference_mode(False)(_upload))
 
 
-def _compiled_constant(*arguments: Any) -> Tensor:
-    return _upload(*arguments)
+def _compiled_constant(*arguments: Any) -> tuple[Tensor]:
+    """The compiler names a bare tensor after this function, and fails when two have one name."""
+    return (_upload(*arguments),)
 
 
 # This is all that torch.compiler.assume_constant_result does, after seconds of imports.

@@ -31,10 +31,8 @@ class Affine(Projective):
     def inv(self) -> Affine:
         """The exact inverse, x ↦ A⁻¹(x − b)."""
 
-    def __matmul__(self, first: Diffeomorphism) -> Diffeomorphism:
-        return (
-            AffineProduct(self, first) if isinstance(first, Affine) else super().__matmul__(first)
-        )
+    def _after(self, first: Diffeomorphism) -> Diffeomorphism:
+        return AffineProduct(self, first) if isinstance(first, Affine) else super()._after(first)
 
     @abstractmethod
     def _rows(self, dtype: torch.dtype) -> Tensor:

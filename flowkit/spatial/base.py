@@ -96,11 +96,18 @@ class Diffeomorphism(ABC):
         return moved.to(dtype).contiguous(), logdet.to(dtype).contiguous()
 
     def __matmul__(self, first: Diffeomorphism) -> Diffeomorphism:
+        return self.after(first)
+
+    def after(self, first: Diffeomorphism) -> Diffeomorphism:
+        """``self @ first``, for ``torch.compile``, which follows ``@`` on tensors alone."""
         if not isinstance(first, Diffeomorphism):
             raise TypeError(
-                f"expected a transform after @, got {type(first).__name__}; "
+                f"expected a transform to compose with, got {type(first).__name__}; "
                 "to move points, call t(points)"
             )
+        return self._after(first)
+
+    def _after(self, first: Diffeomorphism) -> Diffeomorphism:
         return Composition(self, first)
 
     def __pow__(self, s: float | Tensor) -> Diffeomorphism:
@@ -119,7 +126,7 @@ class Diffeomorphism(ABC):
         if s < 2:
             return self if s else self._changed(torch.zeros_like)
         half = self ** (s // 2)
-        return half @ half @ self if s % 2 else half @ half
+        return half.after(half).after(self) if s % 2 else half.after(half)
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
         """Some of the maps, by a slice, indices or a mask. One index gives a batch of 1."""
@@ -230,7 +237,7 @@ class Composition(Diffeomorphism):
 
     @property
     def inv(self) -> Diffeomorphism:
-        return self._first.inv @ self._second.inv
+        return self._first.inv.after(self._second.inv)
 
     def _move(self, points: Tensor) -> Tensor:
         return self._second._move(self._first._move(points))

@@ -31,10 +31,10 @@ class Projective(Diffeomorphism):
     def inv(self) -> Projective:
         """The exact inverse."""
 
-    def __matmul__(self, first: Diffeomorphism) -> Diffeomorphism:
+    def _after(self, first: Diffeomorphism) -> Diffeomorphism:
         if isinstance(first, Projective):
             return ProjectiveProduct(self, first)
-        return super().__matmul__(first)
+        return super()._after(first)
 
     @abstractmethod
     def _matrix(self, dtype: torch.dtype) -> Tensor:

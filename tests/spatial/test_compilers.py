@@ -51,7 +51,7 @@ class Mover(nn.Module):
         if not self.rich:
             return t.inv.with_logdet(points)
         fields = [t.velocity(points)] if hasattr(t, "velocity") else []
-        return *(t[:1] ** 2 @ t.detach().inv @ t).with_logdet(points), *fields
+        return *(t[:1] ** 2).after(t.detach().inv).after(t).inv.with_logdet(points), *fields
 
 
 def inputs(family, rows, seed=0):
@@ -98,6 +98,21 @@ def test_powers_indices_and_fields_compile(family):
     assert_close(
         torch.compile(model, fullgraph=True, backend="eager")(*arguments), model(*arguments)
     )
+
+
+@pytest.mark.slow
+def test_transforms_with_several_tables_are_arguments_of_a_dynamic_graph():
+    def function(first, second, points):
+        return second.after(first)(points) + second.velocity(points)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for families in (
+        (AffineDecomposed(shape=(5, 9)), KINDS[1]),
+        (AffineDecomposed(shape=(7, 4)), KINDS[7]),
+    ):
+        arguments = *(f(inputs(f, 3)[0]) for f in families), inputs(families[0], 3)[1]
+        assert_close(compiled(*arguments), function(*arguments))
 
 
 @pytest.mark.slow

@@ -16,12 +16,21 @@ from torch.testing import assert_close
 
 from flowkit import spatial
 from flowkit.spatial import CPAB, AffineExpm, AffineMatrix, CustomFamily, Family, Homography, warp
-from tests.spatial.families import FAMILIES, USUAL, draw, jacobians, kinks, over, written_out_field
+from tests.spatial.families import (
+    FAMILIES,
+    INTERPRETED,
+    USUAL,
+    draw,
+    jacobians,
+    kinks,
+    over,
+    written_out_field,
+)
 
 EXACT = {"atol": 1e-11, "rtol": 1e-11}
 seeds = st.integers(0, 2**32 - 1)
 strengths = st.floats(0, 0.6)
-few = settings(max_examples=4)
+few = settings(max_examples=2 if INTERPRETED else 4)
 
 
 def test_every_public_family_is_under_contract():

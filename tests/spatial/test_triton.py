@@ -18,6 +18,8 @@ from tests.spatial.families import INTERPRETED, draw, on_triton, results
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 ROOT = Path(__file__).parents[2]
 FUSED = "flowkit.spatial.cpab.fused"
+# The interpreter is too slow for the rest of the contract, which is not about the integrator.
+TRUTHS = "zeros", "round_trip", "derivatives", "scipy", "walls", "broadcast"
 
 
 def fused(test):
@@ -47,10 +49,15 @@ print(f"{moved.item():.9f} {logdet.item():.9f} {theta.grad.item():.9f}")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["test_contract.py", "test_triton.py"])
-def test_the_gpus_tests_pass_in_the_interpreter(file):
-    chosen = "triton" if file == "test_contract.py" else "fused_"
-    command = "-m", "pytest", "-q", f"tests/spatial/{file}", "-k", chosen, "-m", "not cuda"
+@pytest.mark.parametrize(
+    ("file", "names"),
+    [
+        *(("contract", f"triton and {name}") for name in TRUTHS),
+        ("triton", "fused_"),
+    ],
+)
+def test_the_gpus_tests_pass_in_the_interpreter(file, names):
+    command = "-m", "pytest", "-q", f"tests/spatial/test_{file}.py", "-k", names, "-m", "not slow"
     assert " passed" in run(*command, interpret=True)
 
 
@@ -92,10 +99,15 @@ def test_fused_rings_and_shares_do_not_change_the_result(monkeypatch):
 
 @fused
 def test_fused_gradients_hold_where_the_field_squeezes_past_rounding():
-    """Every path ends on the same float32, so none could be followed back from its end."""
-    theta, points = torch.tensor([[25.0]]), torch.tensor([[-1.0], [-0.9], [0.3]])
-    found = results(CPAB((2,), backend="triton"), theta, points)
-    assert_close(found, results(CPAB((2,)), theta, points), atol=1e-4, rtol=1e-4)
+    """Both paths end on the same float32, so neither could be followed back from its end.
+
+    For x < 0, log|det J| is −θ − 2 log(1 + x).
+    """
+    theta = torch.tensor([[25.0]], requires_grad=True)
+    points = torch.tensor([[-0.875], [-0.5]], requires_grad=True)
+    CPAB((2,), backend="triton")(theta).with_logdet(points)[1].sum().backward()
+    assert_close(theta.grad, torch.tensor([[-2.0]]), atol=0, rtol=1e-5)
+    assert_close(points.grad, torch.tensor([[-16.0], [-4]]), atol=0, rtol=1e-5)
 
 
 @fused

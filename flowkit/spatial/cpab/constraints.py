@@ -18,9 +18,13 @@ def tangential(cells: tuple[int, ...], border: str) -> np.ndarray:
     return inner | (border == "free")
 
 
-@functools.lru_cache(8)
 def incompressible_basis(cells: tuple[int, ...], border: str) -> np.ndarray:
     """Orthonormal columns that span the thetas with no divergence wherever a path can go."""
+    return _basis(cells, border)  # torch.compile takes a plain function as a constant, not a cache.
+
+
+@functools.lru_cache(8)
+def _basis(cells: tuple[int, ...], border: str) -> np.ndarray:
     mesh = build_mesh(cells, border)
     count, ndim = mesh.vertices.shape
     if count * ndim > MAX_PARAMS:
