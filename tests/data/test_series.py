@@ -143,7 +143,15 @@ def test_padding_ends_a_series_and_a_gap_stays(read):
     same(series.values, [[[0.5, NAN, 2.5]], [[0, 1, 2, 3]], [[0, 1]]])
 
 
-@pytest.mark.parametrize("content", ["id,t0,t1,t2,t3\na,1,2,,4\n", "id,t3,t0,t1\na,4,1,2\n"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,t0,t1,t2,t3\na,1,2,,4\n",
+        "id,v0,v1,v2,v3\na,1,2,,4\n",
+        "id,t3,t0,t1\na,4,1,2\n",
+        "id,-2,-1,1\na,1,2,4\n",
+    ],
+)
 def test_a_step_that_no_row_has_is_a_gap(read, content):
     same(read(content).values, [[[1, 2, NAN, 4]]])
 
@@ -244,6 +252,20 @@ def test_a_long_table(read, vectors, header, keys, flags, names):
     same([clip.T for clip in clips], series.values)
     assert (series.names, series.channels) == (list(names), ("x", "y", "z"))
     assert (clips.names, clips.columns) == ([f"steps.csv[{n}]" for n in names], ["x", "y", "z"])
+
+
+def test_a_series_may_take_three_columns_to_name(read):
+    keys = ["1,1,1", "1,1,2", "1,2,1", "2,1,1"]
+    rows = ([key, time, A[time] + i] for time in range(3) for i, key in enumerate(keys))
+    series = read("subject,session,trial,time,x\n" + lines(*rows))
+    assert series.names == [key.replace(",", "-") for key in keys]
+    same(series.values, [[np.add(A[:3], i)] for i in range(4)])
+
+
+def test_the_length_of_a_run_settles_a_last_column(read):
+    content = lines(*([0.5, 1.5, 2.7, c] for c in "121"))
+    assert read(content, length=3).classes == list("121")
+    assert read(content, length=4).values[1].tolist() == [[0.5, 1.5, 2.7, 2]]
 
 
 def test_the_names_and_times_of_a_sequence_can_be_written_again(vectors, tmp_path):

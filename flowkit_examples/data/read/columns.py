@@ -29,7 +29,7 @@ Form = Literal["rows", "columns", "long"]
 ARCHIVE_NAME = re.compile(r"(.*)_(TRAIN|TEST)", re.IGNORECASE)
 
 _COUNTER = re.compile(r"index|idx|sample|row|n|no|#|")
-_NUMBERED = re.compile(r"(\D*)(\d+(?:[.,]\d+)?)(\D*)")
+_NUMBERED = re.compile(r"(\D*?)((?:(?<![^(\[])-)?\d+(?:[.,]\d+)?)(\D*)")
 _TIMELY = re.compile(r"|[thdwmq]|hr|(time|step|hour|day|week|month|year|min|sec|frame)[a-z]*|m?s")
 _CALENDAR = re.compile(
     r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(\w*(ry|er)|ch|il|e|y|ust)?"
@@ -76,6 +76,7 @@ class Roles:
         def headed(pattern: re.Pattern[str]) -> list[int]:
             return [column for column in free if pattern.fullmatch(table.words[column])]
 
+        # What looks like a class, a name or a time is no value, whatever the flags choose.
         classes = [c for c in headed(LABEL) if self._is_whole(c)]
         names = headed(NAME) + [c for c in headed(OWNER) if self._is_whole(c) and c not in classes]
         words = [c for c in free if c not in numeric and c not in classes]
@@ -90,6 +91,7 @@ class Roles:
         if not self.values:
             remedy = "add them, or name their columns with --columns"
             raise table.error(-1, table.width - 1, "expected numbers", remedy)
+
         self.ids = ids if flags.id else names
         self.clocks = clocks if flags.time else times
         self.label = next(iter(labels or classes), None)
@@ -109,7 +111,8 @@ class Roles:
         said = self.table.header or self.clocks or request.flags.columns or self.label is not None
         if form in (None, "rows") and not said and len(self.values) > 1:
             self._settle_first_column()
-            self._check_last_column()
+            if self.label is None:
+                self._settle_last_column()
         return form or self._form_of_series()
 
     def keys(self) -> list[int]:
@@ -120,19 +123,23 @@ class Roles:
         ids = [column for column in self.ids if table.repeats(column)]
         if not self.clocks:
             return ids
+
+        def suffice(keys: list[int]) -> bool:
+            return bool(self._groups(self.clocks + keys).max() + 1 == height)
+
         # One name will do, unless times recur under it, as for a subject's several trials.
-        recurring = np.bincount(self._groups(self.clocks + ids[:1])).max()
-        values = self.values[:8] if len(self.values) > 1 else []
-        others = [*ids[1:], *self.words[:8], *([] if self.label is None else [self.label]), *values]
-        for column in others if recurring > 1 else ():
-            keys, count = [*ids[:1], column], len(set(table.column(column)))
-            if count < height and self._groups(self.clocks + keys).max() + 1 == height:
-                if column not in values:
-                    return keys
-                if count <= 2 * recurring and self._is_whole(column):
-                    names = ",".join(map(table.title, keys))
-                    remedy = f"pass --id {names} if it tells series apart, or else --id {NONE}"
-                    raise table.error(0, column, "times recur, and this may be a name", remedy)
+        others = [*ids[1:], *self.words[:8], *([] if self.label is None else [self.label])]
+        others = [column for column in others if table.repeats(column)]
+        for more in ([], *([other] for other in others), others[:2], others[:3]):
+            if suffice(ids[:1] + more):
+                return ids[:1] + more
+        most = 2 * np.bincount(self._groups(self.clocks)).max()
+        for column in self.values[:8] if len(self.values) > 1 else ():
+            few = len(set(table.column(column))) <= most and self._is_whole(column)
+            if few and suffice(keys := [*ids[:1], column]):
+                names = ",".join(map(table.title, keys))
+                remedy = f"pass --id {names} if it tells series apart, or else --id {NONE}"
+                raise table.error(0, column, "times recur, and this may be a name", remedy)
         return ids[:1]
 
     def channels(self) -> list[int]:
@@ -231,12 +238,16 @@ class Roles:
         else:
             self.label = self.values.pop(0)
 
-    def _check_last_column(self) -> None:
-        if self.label is None and self.request.length != len(self.values):
-            last, values = self.table.vector(self.values[-1]), self.table.cells.value
-            values = values[np.isfinite(values) & (values != 0)]
-            fractions = np.count_nonzero(values % 1) > 0.8 * (len(values) - len(last))
-            if fractions and (last % 1 == 0).all() and 1 < len(set(last)) < len(last):
+    def _settle_last_column(self) -> None:
+        """Whole numbers that recur after many fractions may be classes too."""
+        length, width = self.request.length, len(self.values)
+        last, values = self.table.vector(self.values[-1]), self.table.cells.value
+        values = values[np.isfinite(values) & (values != 0)]
+        fractions = np.count_nonzero(values % 1) > 0.8 * (len(values) - len(last))
+        if fractions and (last % 1 == 0).all() and 1 < len(set(last)) < len(last):
+            if length == width - 1:
+                self.label = self.values.pop()
+            elif length != width:
                 self._ask_class_or_value(self.values[-1], "last")
 
     def _ask_class_or_value(self, column: int, end: str) -> None:

@@ -177,10 +177,9 @@ def _spread(cells: Sequence[str] | np.ndarray, steps: np.ndarray) -> list[str]:
 def _titles(
     table: Table, keys: list[int], label: int | None, clocks: Sequence[int]
 ) -> tuple[str, ...]:
-    return tuple(
-        " ".join(table.header[c] for c in columns if c is not None and table.header) or default
-        for columns, default in zip((keys, [label], clocks), SeriesSet.titles, strict=True)
-    )
+    groups = keys, [] if label is None else [label], list(clocks)
+    titles = [" ".join(table.header[c] for c in columns if table.header) for columns in groups]
+    return tuple(title or usual for title, usual in zip(titles, SeriesSet.titles, strict=True))
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -98,8 +98,7 @@ def _folder(path: Path, request: Request, skip: bool) -> SeriesSet:
 
     for name in names:
         take(name)
-    width = Counter(len(series.values[0]) for series in sets.values()).most_common(1)[0][0]
-    usual = commonest(s.channels for s in sets.values() if len(s.values[0]) == width)
+    width, usual = commonest([(len(s.values[0]), s.channels) for s in sets.values()])
     for name, series in list(sets.items()):
         if series.channels not in (usual, ()) or len(series.values[0]) != width:
             take(name, usual, width)

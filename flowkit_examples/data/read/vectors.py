@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -102,12 +102,13 @@ def read_file(path: Path, request: Request, usual: Sequence[str] = ()) -> Series
     return series_in(table, request)
 
 
-def commonest(columns: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
-    """The names that most tables have, in the order and spelling of the first with them."""
+def commonest(files: Sequence[tuple[int, tuple[str, ...]]]) -> tuple[int, tuple[str, ...]]:
+    """The width that most files have, and their commonest names, as the first with them has."""
+    width = Counter(width for width, _ in files).most_common(1)[0][0]
     alike: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
-    for names in filter(None, columns):
+    for names in (names for size, names in files if names and size == width):
         alike.setdefault(tuple(sorted(map(str.casefold, names))), []).append(names)
-    return max(alike.values(), key=len, default=[()])[0]
+    return width, max(alike.values(), key=len, default=[()])[0]
 
 
 def columns_beside(
@@ -167,10 +168,9 @@ class _Reader:
         return Header((widths.pop(),), frames, step_shape=step)
 
     def plan(self, headers: dict[str, Header]) -> Plan:
-        shape = Counter(header.shape for header in headers.values()).most_common(1)[0][0]
-        columns = commonest(h.columns for h in headers.values() if h.shape == shape)
-        step = next(h.step_shape for h in headers.values() if h.shape == shape) or shape
-        return {"shape": [*shape], "dtype": "float32", "columns": [*columns], "step_shape": [*step]}
+        width, columns = commonest([(h.shape[0], h.columns) for h in headers.values()])
+        step = next(h.step_shape for h in headers.values() if h.shape == (width,)) or (width,)
+        return {"shape": [width], "dtype": "float32", "columns": [*columns], "step_shape": [*step]}
 
     def decode(self, name: str, plan: Plan, out: Writer) -> None:
         path, (width,) = self.root / name, plan["shape"]
