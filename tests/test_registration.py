@@ -32,7 +32,7 @@ def error(t, flow):
     return distances[(..., *[slice(n // 6, -n // 6) for n in flow.shape[2:]])].flatten(1).mean(1)
 
 
-@pytest.mark.parametrize("shape", [(100,), (36, 48), (18, 20, 22)], ids=str)
+@pytest.mark.parametrize("shape", [(100,), (36, 48), (14, 16, 18)], ids=str)
 def test_a_smooth_deformation_is_recovered(shape):
     moving, fixed, flow = pair(shape)
     assert error(register(moving, fixed), flow) < 0.2
@@ -43,7 +43,7 @@ def test_a_smooth_deformation_is_recovered(shape):
     [
         ("squared", lambda x: x),
         ("correlation", lambda x: (x + 5) * torch.linspace(1, 1.3, x.shape[-1])),
-        ("information", lambda x: (-x).exp()),
+        ("information", lambda x: (3 * x).cos()),
     ],
 )
 def test_each_similarity_bears_its_change_of_intensities_in_any_units(similarity, change):
@@ -79,7 +79,7 @@ def test_an_affine_map_between_images_of_two_sizes(angle, guess):
     moving, family = pair((48, 48))[0], AffineDecomposed()
     true = family(torch.tensor([[0.05, -0.05, angle, 0, 0.2, -0.1]]))
     initial = guess and family(torch.tensor([[0, 0, guess, 0, 0.15, 0]]))
-    t = register(moving, warp(moving, true, size=(36, 36)), cell_size=None, initial=initial)
+    t = register(moving, warp(moving, true, size=(36, 36)), deformable=False, initial=initial)
     assert_close(t.matrix, true.matrix, atol=0.01, rtol=0)
 
 

@@ -72,21 +72,7 @@ def mutual_information(
     if not isinstance(bins, int) or not 4 <= bins <= 1024:
         raise ValueError(f"expected from 4 to 1024 bins, got {bins!r}")
     weights = pixel_weights(mask, _checked(a, b))
-    rows, row_shares = _binned(standardised(a, weights), bins)
-    columns, column_shares = _binned(standardised(b, weights), bins)
-    tiny = torch.finfo(row_shares.dtype).tiny
-    weights = weights.flatten(2)
-    weights = weights / weights.sum(2, keepdim=True).clamp(min=tiny)
-    shares = (row_shares * weights[:, :, None])[:, :, :, None] * column_shares[:, :, None]
-    cells = (rows * bins)[:, :, :, None] + columns[:, :, None]
-    joint = shares.new_zeros(*a.shape[:2], bins**2)
-    joint = joint.scatter_add(2, cells.flatten(2), shares.flatten(2))
-
-    def entropy(p: Tensor) -> Tensor:
-        return -(p * p.clamp(min=1e-12).log()).sum(2)
-
-    table = joint.unflatten(2, (bins, bins))
-    return (entropy(table.sum(2)) + entropy(table.sum(3)) - entropy(joint)).mean(1)
+    return informer(b, weights, bins)(a)
 
 
 def smoothness_penalty(field: Tensor, *, order: int = 2, knee: float | None = None) -> Tensor:
@@ -128,11 +114,12 @@ def smoothness_penalty(field: Tensor, *, order: int = 2, knee: float | None = No
 
 
 def correlator(
-    b: Tensor, weights: Tensor, window: int, flat: float = FLAT
+    b: Tensor, weights: Tensor, window: int, flat: float = FLAT, signed: bool = True
 ) -> Callable[[Tensor], Tensor]:
     """A function from images to their correlation with ``b`` about each pixel.
 
-    The images must be finite, and of about unit variance.
+    The images must be finite, and of about unit variance. Unless ``signed``, a window and its
+    negative agree.
     """
     count = _window_sums(weights, window).clamp(min=1e-12)
 
@@ -146,9 +133,34 @@ def correlator(
         weighted = weights * a
         mean_a, square_a, product = means(weighted, weighted * a, weighted * b)
         variance_a = (square_a - mean_a.square()).clamp(min=0) + flat
-        return (product - mean_a * mean_b + flat) * (variance_a * variance_b).rsqrt()
+        covariance = product - mean_a * mean_b
+        covariance = covariance if signed else covariance.abs()
+        return (covariance + flat) * (variance_a * variance_b).rsqrt()
 
     return correlations
+
+
+def informer(b: Tensor, weights: Tensor, bins: int) -> Callable[[Tensor], Tensor]:
+    """A function from images to their mutual information with ``b``."""
+    columns, column_shares = _binned(standardised(b, weights), bins)
+    total = weights.flatten(2).sum(2, keepdim=True)
+    column_shares = column_shares * (weights.flatten(2) / total.where(total > 0, 1))[:, :, None]
+    offsets = bins * torch.arange(3, device=b.device)[:, None, None]
+    columns = columns[:, :, None] + (offsets + torch.arange(3, device=b.device)[:, None])
+
+    def entropy(p: Tensor) -> Tensor:
+        return -(p * p.clamp(min=1e-12).log()).sum(2)
+
+    def information(a: Tensor) -> Tensor:
+        rows, row_shares = _binned(standardised(a, weights), bins)
+        cells = (rows * bins)[:, :, None] + columns
+        shares = row_shares[:, :, :, None] * column_shares[:, :, None]
+        joint = shares.new_zeros(*a.shape[:2], bins**2)
+        joint = joint.scatter_add(2, cells.flatten(2), shares.flatten(2))
+        table = joint.unflatten(2, (bins, bins))
+        return (entropy(table.sum(2)) + entropy(table.sum(3)) - entropy(joint)).mean(1)
+
+    return information
 
 
 def pixel_weights(mask: Tensor | None, images: Tensor) -> Tensor:
@@ -223,11 +235,10 @@ def _window_sums(x: Tensor, window: int) -> Tensor:
 
 
 def _binned(standard: Tensor, bins: int) -> tuple[Tensor, Tensor]:
-    """Each pixel's three bins, and its shares of them by a quadratic B-spline: ``(B, C, 3, N)``."""
+    """The first of each pixel's three bins, ``(B, C, 1, N)``, and its shares, ``(B, C, 3, N)``."""
     standard = standard.flatten(2)
     place = (1 + standard * (standard.square() + 4).rsqrt()) * ((bins - 2) / 2)
     first = place.detach().nan_to_num().floor().clamp(0, bins - 3)
     u = place - first
     low, high = (1 - u).square() / 2, u.square() / 2
-    indices = first.long()[:, :, None] + torch.arange(3, device=standard.device)[:, None]
-    return indices, torch.stack([low, 1 - low - high, high], 2)
+    return first.long()[:, :, None], torch.stack([low, 1 - low - high, high], 2)

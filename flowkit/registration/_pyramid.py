@@ -7,33 +7,43 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from flowkit.losses._similarity import correlator, mutual_information, standardised, weighted_mean
+from flowkit.losses._similarity import correlator, informer, standardised, weighted_mean
 from flowkit.spatial.sampling import blurred, sample
 
 # Each level is this much smaller than the next, down to a longest side of about _TOP pixels.
-_RATIO, _TOP, _THINNEST = 1.5, 16, 8
-# The variance of every level's blur, in its own pixels².
-_BLUR = 0.4
+_RATIO, _TOP, _THINNEST = 1.7, 16, 8
+# Variances in pixels²: of the blur against noise, and of that against aliasing.
+_FIRST_BLUR, _BLUR = 0.2, 0.35
 _WINDOWS = {1: 9, 2: 5, 3: 3}
-# A variance, as a share of the image's, and a disagreement, that are put down to noise.
-_FLAT, _FLOOR = 1e-2, 2e-2
+_MOST_BINS, _HISTOGRAM_WEIGHT = 32, 0.3
+# What is put down to noise: a window's variance, its 1 − ρ, and a mean squared difference.
+_FLAT, _FLOOR, _SQUARED_FLOOR = 0.01, 0.06, 0.001
 
 Cost = Callable[[Tensor], Tensor]
 
 
-def _correlation(fixed: Tensor, weights: Tensor) -> Cost:
-    correlations = correlator(fixed, weights, _WINDOWS[fixed.ndim - 2], _FLAT)
+def _correlation(fixed: Tensor, weights: Tensor, signed: bool = True) -> Cost:
+    correlations = correlator(fixed, weights, _WINDOWS[fixed.ndim - 2], _FLAT, signed)
     # With a logarithm for each window, those that cannot match, as at an occlusion, pull little.
     return lambda x: _per_row(weighted_mean((1 + _FLOOR - correlations(x)).log(), weights)) / 2
 
 
 def _squared(fixed: Tensor, weights: Tensor) -> Cost:
-    return lambda x: _per_row(weighted_mean((x - fixed).square(), weights) + _FLOOR / 20).log() / 2
+    return lambda x: (
+        _per_row(weighted_mean((x - fixed).square(), weights) + _SQUARED_FLOOR).log() / 2
+    )
 
 
 def _information(fixed: Tensor, weights: Tensor) -> Cost:
-    bins = min(max(round(fixed.shape[2:].numel() ** 0.5 / 2), 8), 32)
-    return lambda x: -mutual_information(x, fixed, bins=bins, mask=weights)
+    """The information in the whole histogram, and in each window as if it were Gaussian.
+
+    The histogram allows any relation, but faint detail hardly moves it. Within a window, most
+    relations are nearly linear, with a slope of either sign.
+    """
+    bins = min(max(round(fixed.shape[2:].numel() ** 0.5 / 2), 8), _MOST_BINS)
+    information = informer(fixed, weights, bins)
+    local = _correlation(fixed, weights, signed=False)
+    return lambda x: local(x) - _HISTOGRAM_WEIGHT * information(x)
 
 
 def _per_row(values: Tensor) -> Tensor:
@@ -55,6 +65,10 @@ class Level(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.fixed.shape[2:])
+
+    def repeated(self, times: int) -> "Level":
+        moving, fixed, weights = (torch.cat([x] * times) for x in self[:3])
+        return Level(moving, fixed, weights, self.similarity)
 
     def mismatch(self, sources: Tensor | None = None) -> Cost:
         """The cost ``(B,)`` of reading the moving image at places ``(B, ndim, *shape)``.
@@ -79,7 +93,7 @@ def pyramid(moving: Tensor, fixed: Tensor, weights: Tensor, similarity: str) -> 
     else:
         moving, fixed = standardised(moving, everywhere), standardised(fixed, weights)
     weighted = torch.cat([weights, weights * fixed], 1)
-    moving, weighted = (_blurred(x, [_BLUR] * len(shape)) for x in (moving, weighted))
+    moving, weighted = (_blurred(x, [_FIRST_BLUR] * len(shape)) for x in (moving, weighted))
     levels: list[Level] = []
     while not levels or max(shape) / _RATIO ** len(levels) >= _TOP:
         size = [max(round(n / _RATIO ** len(levels)), min(n, _THINNEST)) for n in shape]

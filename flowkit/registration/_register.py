@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from flowkit.losses._similarity import pixel_weights
-from flowkit.registration._pyramid import SIMILARITIES, pyramid
-from flowkit.registration._stages import affine_step, cpab_step, roughly_placed
+from flowkit.registration._pyramid import SIMILARITIES, Level, pyramid
+from flowkit.registration._stages import affine_step, cpab_step, following, mesh_for, roughly_placed
 from flowkit.spatial import AffineExpm, Diffeomorphism
 from flowkit.spatial._checks import check_floating, no_autocast, working_dtype
 from flowkit.spatial.base import Layout
@@ -24,7 +24,8 @@ def register(
     similarity: Literal["correlation", "squared", "information"] = "correlation",
     mask: Tensor | None = None,
     smoothness: float = 1.0,
-    cell_size: float | None = 4,
+    cell_size: float | None = None,
+    deformable: bool = True,
     initial: Diffeomorphism | None = None,
 ) -> Diffeomorphism:
     """The transform t for which ``warp(moving, t)`` matches ``fixed``.
@@ -42,7 +43,9 @@ def register(
         mask: ``(B, 1, ...)``, true at the pixels of ``fixed`` that count, or their weights. The
             others may hold anything, NaN included.
         smoothness: Multiplies the penalty. Raise it for noisy images and gentle deformations.
-        cell_size: The side of a CPAB cell in pixels. ``None`` gives an affine map alone.
+        cell_size: The side of a CPAB cell in pixels. By default it is 4, and down to 2 for
+            images that would otherwise have under 24 cells on a side.
+        deformable: If false, the result is an affine map alone.
         initial: A guess at t, for a turn or a shift that is too large to be found.
 
     Example:
@@ -66,16 +69,25 @@ def register(
             return pull
         levels = pyramid(moving, fixed, _checked_weights(mask, moving, fixed), similarity)
         if initial is None:
-            pull = roughly_placed(levels[0], family, pull)
+            pull = roughly_placed(levels[0], family)
         else:
             pull = initial.detach().to(dtype).inv @ pull
-        for level in levels if cell_size is None else levels[:_AFFINE_LEVELS]:
+        for level in levels[:_AFFINE_LEVELS] if deformable else levels:
             pull = affine_step(level, family, pull)
-        if cell_size is not None:
-            affine = pull
-            for level in levels:
-                pull = cpab_step(level, pull, affine, cell_size, smoothness)
-        return pull.inv
+        return (_deformed(levels, pull, smoothness, cell_size) if deformable else pull).inv
+
+
+def _deformed(
+    levels: list[Level], affine: Diffeomorphism, smoothness: float, cell_size: float | None
+) -> Diffeomorphism:
+    side = math.prod(levels[-1].shape) ** (1 / affine.ndim)
+    cell_size = cell_size or min(max(side / 24, 2), 4)
+    pull, finest = affine, mesh_for(levels[-1], cell_size)
+    for level in levels:
+        velocities = cpab_step(level, mesh_for(level, cell_size), pull, affine, smoothness)
+        # A coarse mesh would leave creases that no later step could iron out.
+        pull = pull @ following(velocities, finest, "cubic")
+    return pull
 
 
 def _check_images(moving: Tensor, fixed: Tensor, initial: Diffeomorphism | None) -> Layout:
@@ -106,10 +118,10 @@ def _check_options(similarity: str, smoothness: float, cell_size: float | None) 
     if not 0 <= smoothness < math.inf:
         raise ValueError(
             f"expected a finite smoothness of at least 0, got {smoothness}; "
-            "cell_size=None gives an affine map"
+            "deformable=False gives an affine map"
         )
     if cell_size is not None and not 1 <= cell_size < math.inf:
-        raise ValueError(f"expected a finite cell_size of at least 1, or None, got {cell_size}")
+        raise ValueError(f"expected a finite cell_size of at least 1 pixel, got {cell_size}")
 
 
 def _checked_weights(mask: Tensor | None, moving: Tensor, fixed: Tensor) -> Tensor:

@@ -17,20 +17,24 @@ from flowkit.spatial import CPAB, AffineExpm, Diffeomorphism
 from flowkit.spatial.pixels import grid
 from flowkit.spatial.sampling import sample
 
-_EVALUATIONS = 15
+# Evaluations of the cost in a step. Volumes converge more slowly.
+_EVALUATIONS, _VOLUME_EVALUATIONS = 12, 20
 _SHIFTS, _ANGLES = (0.0, -0.2, 0.2, -0.4, 0.4), (0.0, -0.3, 0.3, -0.6, 0.6)
 # The weights of the two penalties, and the derivatives above which they grow only in proportion.
-_BENDING, _BENDING_KNEE = 20.0, 0.01
-_STRAIN, _STRAIN_KNEE = 2.0, 0.05
-_STIFFNESS = 2.0
+_BENDING, _BENDING_KNEE = 14.0, 0.02
+_STRAIN, _STRAIN_KNEE = 0.5, 0.05
+# A volume's penalty sums three times as many terms as an image's.
+_VOLUME_SHARE = 0.3
+_STIFFNESS = 6.0
 _MOST_CELLS, _MOST_CELLS_ON_AN_AXIS = 2**14, 512
+_MOST_PIXELS = 2**18
 # How far beyond the image the earlier steps are tabulated.
 _REACH = 1.2
 
 
-def roughly_placed(level: Level, family: AffineExpm, pull: Diffeomorphism) -> Diffeomorphism:
+def roughly_placed(level: Level, family: AffineExpm) -> Diffeomorphism:
     """The best of a few shifts, and in 2-D turns, that lie beyond the reach of a gradient."""
-    ndim, mismatch = family.ndim, level.mismatch()
+    ndim, batch = family.ndim, len(level.fixed)
     starts = list(itertools.product(_ANGLES if ndim == 2 else [0.0], *[_SHIFTS] * ndim))
     table = level.fixed.new_tensor(starts)
     rows = table.new_zeros(len(starts), ndim, ndim + 1)
@@ -38,10 +42,15 @@ def roughly_placed(level: Level, family: AffineExpm, pull: Diffeomorphism) -> Di
     if ndim == 2:
         rows[:, 0, 1], rows[:, 1, 0] = -table[:, 0], table[:, 0]
     candidates = family(rows.flatten(1))
-    places = candidates(_grid(level.shape, table))
-    costs = torch.stack([mismatch(_field(pull(points), level.shape)) for points in places])
+
+    def costs_of(places: Tensor) -> Tensor:
+        mismatch = level.repeated(len(places)).mismatch()
+        return mismatch(_field(places.repeat_interleave(batch, 0), level.shape)).view(-1, batch)
+
+    together = max(_MOST_PIXELS // level.fixed.numel(), 1)
+    costs = torch.cat([*map(costs_of, candidates(_grid(level.shape, table)).split(together))])
     # The margin prefers the nearer of two equal fits.
-    return pull @ candidates[(costs + 0.05 * table.norm(dim=1, keepdim=True)).argmin(0)]
+    return candidates[(costs + 0.05 * table.norm(dim=1, keepdim=True)).argmin(0)]
 
 
 def affine_step(level: Level, family: AffineExpm, pull: Diffeomorphism) -> Diffeomorphism:
@@ -56,42 +65,52 @@ def affine_step(level: Level, family: AffineExpm, pull: Diffeomorphism) -> Diffe
     return pull @ family(minimise(cost, zeros, _EVALUATIONS, max_step=2 / max(level.shape)))
 
 
-def cpab_step(
-    level: Level, pull: Diffeomorphism, affine: Diffeomorphism, cell_size: float, smoothness: float
-) -> Diffeomorphism:
-    """One more CPAB map. The penalties fall on the whole chain, so it can undo earlier roughness.
+def mesh_for(level: Level, cell_size: float) -> CPAB:
+    """A family with cells of about this side, or larger ones if there would be too many."""
+    shape = level.shape
+    by_all = (math.prod(shape) / _MOST_CELLS) ** (1 / len(shape))
+    side = max(cell_size, by_all, max(shape) / _MOST_CELLS_ON_AN_AXIS)
+    cells = [max(round(n / side), 2) for n in reversed(shape)]
+    return CPAB(cells, zero_boundary=False).to(level.fixed)
 
-    Only the corners of the cells are moved exactly here, and the pixels between are interpolated.
+
+def cpab_step(
+    level: Level, family: CPAB, pull: Diffeomorphism, affine: Diffeomorphism, smoothness: float
+) -> Tensor:
+    """The velocities, at the corners of the cells, of one more map to apply before ``pull``.
+
+    The penalties fall on the whole chain, so a step can undo earlier roughness. Only the corners
+    are moved exactly here, and the pixels between them are interpolated.
     """
-    shape, like, ndim = level.shape, level.fixed, len(level.shape)
-    side = max(
-        cell_size,
-        (math.prod(shape) / _MOST_CELLS) ** (1 / ndim),
-        max(shape) / _MOST_CELLS_ON_AN_AXIS,
-    )
-    lattice = [max(round(n / side), 2) + 1 for n in shape]
-    family = CPAB([n - 1 for n in reversed(lattice)], zero_boundary=False).to(like)
-    vertices = family.vertices.view(1, -1, *[1] * (ndim - 1), ndim)
-    vertices = vertices.expand(len(like), *vertices.shape[1:])
+    shape, like, ndim = level.shape, level.fixed, family.ndim
+    lattice = [n + 1 for n in reversed(family.cells)]
+    side = (math.prod(shape) / math.prod(family.cells)) ** (1 / ndim)
     pixels = like.new_tensor([(n - 1) / 2 for n in reversed(shape)]).view(ndim, *[1] * ndim)
     corners, smoothed = _grid(lattice, like), _smoother(lattice, smoothness * _STIFFNESS, like)
     earlier, plain = _tabulated(pull, lattice, like), _field(affine(corners), lattice)
     mismatch = level.mismatch(resized(earlier(corners.expand(len(like), -1, -1), lattice), shape))
+    weight = smoothness * (_VOLUME_SHARE if ndim == 3 else 1)
 
-    def transform(x: Tensor) -> Diffeomorphism:
-        velocities = smoothed(x.unflatten(1, (ndim, *lattice))) / pixels
-        return family(sample(velocities, vertices, "linear", "border").flatten(2).mT.flatten(1))
+    def velocities(x: Tensor) -> Tensor:
+        return smoothed(x.unflatten(1, (ndim, *lattice))) / pixels
 
     def cost(x: Tensor) -> Tensor:
-        sources = earlier(transform(x)(corners), lattice)
+        sources = earlier(following(velocities(x), family, "linear")(corners), lattice)
         field = (sources - plain) * (pixels / side)
         bending = smoothness_penalty(field / side, knee=_BENDING_KNEE)
         strain = smoothness_penalty(field, order=1, knee=_STRAIN_KNEE)
-        penalty = _BENDING * bending + _STRAIN * strain
-        return mismatch(resized(sources, shape)) + smoothness * penalty
+        return mismatch(resized(sources, shape)) + weight * (_BENDING * bending + _STRAIN * strain)
 
     zeros = like.new_zeros(len(like), ndim * math.prod(lattice))
-    return pull @ transform(minimise(cost, zeros, _EVALUATIONS, max_step=2))
+    evaluations = _VOLUME_EVALUATIONS if ndim == 3 else _EVALUATIONS
+    return velocities(minimise(cost, zeros, evaluations, max_step=2))
+
+
+def following(velocities: Tensor, family: CPAB, mode: str) -> Diffeomorphism:
+    """The family's map for a field that is given on any grid, ``(B, ndim, ...)``."""
+    vertices = family.vertices.view(1, -1, *[1] * (family.ndim - 1), family.ndim)
+    vertices = vertices.expand(len(velocities), *vertices.shape[1:])
+    return family(sample(velocities, vertices, mode, "border").flatten(2).mT.flatten(1))
 
 
 def _grid(shape: Sequence[int], like: Tensor) -> Tensor:
