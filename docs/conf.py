@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
 
 from docutils import nodes
@@ -65,7 +66,19 @@ def is_borrowed(app, what, name, member, skip, options):
     return True if callable(member) and not module.startswith("flowkit") else None
 
 
+def public_bases(app, name, kind, options, bases):
+    """Name the nearest bases that a program can import."""
+
+    def is_public(base):
+        top = base.__module__.split(".")[:2]
+        package = sys.modules[".".join(top)]
+        return not top[0].startswith("flowkit") or base.__name__ in package.__all__
+
+    bases[:] = dict.fromkeys(next(filter(is_public, base.__mro__)) for base in kind.__bases__)
+
+
 def setup(app):
+    app.connect("autodoc-process-bases", public_bases)
     app.connect("source-read", add_flags)
     app.connect("autodoc-skip-member", is_borrowed)
     # Browsers draw MathML themselves, where MathJax would be fetched from the network.

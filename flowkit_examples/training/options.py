@@ -24,9 +24,7 @@ _PER_CALL = ("out", "resume", "device", "checkpoint_seconds", "tensorboard", "co
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(TableFlags):
-    """Each application adds ``preset``, ``steps`` and its own flags in a subclass."""
-
+class _RunFlags:
     built_in: ClassVar[tuple[str, ...]] = ()
     """The values of ``--data`` that are names, not paths."""
     paths: ClassVar[tuple[str, ...]] = ("data", "labels", "split")
@@ -60,6 +58,11 @@ class TrainOptions(TableFlags):
     """A TOML file of flags, such as steps = 500. Those given beside it override it."""
     typed: Suppress[tuple[str, ...]] = ()
     """The flags on the command line, to tell a default from the same value asked for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(TableFlags, _RunFlags):
+    """Each application adds ``preset``, ``steps`` and its own flags in a subclass."""
 
     def check(self) -> None:
         """Refuse flags that make no sense, before any work."""
