@@ -131,9 +131,11 @@ def constant(like: Tensor, make: Callable[..., Any], *arguments: Hashable) -> Te
         # Reading a size as an index fixes it, if the compiler has made it a symbol.
         fixed = [tuple(map(operator.index, x)) if isinstance(x, tuple) else x for x in arguments]
         return _compiled_constant(like.dtype, like.device, make, *fixed)[0]
-    # A tensor that was made under a tracer or a transform must not outlive it.
-    fresh = is_traced(like) or under_torch_func()
-    return (_upload if fresh else _kept_constant)(like.dtype, like.device, make, *arguments)
+    # A tensor that was made under a tracer must not outlive it, nor belong to a function transform.
+    if is_traced(like) or (under_torch_func() and torch._C._len_torch_dispatch_stack()):
+        return _upload(like.dtype, like.device, make, *arguments)
+    with torch._C._DisableFuncTorch():
+        return _kept_constant(like.dtype, like.device, make, *arguments)
 
 
 def _upload(dtype: torch.dtype, device: torch.device, make: Callable, *arguments: Any) -> Tensor:

@@ -225,8 +225,11 @@ def test_an_exported_transformer_returns_its_transform(family):
     assert_close(warp(images, t), warp(images, truth))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", [KINDS[0], KINDS[2], AffineMatrix(), Homography()], ids=repr)
+@pytest.mark.parametrize(
+    "family",
+    [AffineMatrix(), *(pytest.param(KINDS[k], marks=pytest.mark.slow) for k in (0, 2, 4))],
+    ids=repr,
+)
 def test_a_transformer_agrees_in_onnxruntime(family):
     onnxruntime = pytest.importorskip("onnxruntime")
     layer, images = transformer(family), torch.rand(7, 1, 5, 9)

@@ -1,5 +1,9 @@
 """Continuous piecewise-affine fields and their flows.
 
-``mesh`` cuts space into simplices, and ``family`` holds the public classes. Paths are integrated by
-``kernel`` (compiled, on the CPU, driven by ``compiled``) or by ``vectorised`` (plain PyTorch).
+``mesh`` cuts space into simplices, and ``family`` holds the public classes. ``operators`` joins one
+of three integrators to autograd and the compilers:
+
+- ``compiled`` drives the CPU's kernels: ``line`` in 1-D, and otherwise ``kernel``;
+- ``fused`` launches ``fused_kernel``, in Triton;
+- ``vectorised`` is plain PyTorch.
 """

@@ -177,7 +177,9 @@ def _define(name: str, inputs: str, shapes: Function) -> None:
     """``torch.library.custom_op`` would spend seconds of the first call on imports."""
     name = f"flowkit::{name}"
     schema = f"({inputs}, int[] cells, str border, str backend) -> (Tensor, Tensor)"
-    torch.library.define(name, schema)
+    # A CUDA graph can hold neither a loop that waits nor the first upload of a table.
+    tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    torch.library.define(name, schema, tags=tags)
     operator = getattr(torch.ops.flowkit, name.removeprefix("flowkit::"))
 
     def run(*arguments: Any) -> Tensors:
