@@ -1,7 +1,8 @@
 """Sequence flows beside nflows, zuko, their own floor, and themselves on longer sequences."""
 
 import itertools
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -29,9 +30,9 @@ def stack(features: int) -> SequenceFlow:
     return shaken(SequenceFlow(Chain(layers), features))
 
 
-def training(flow: nn.Module, x: Tensor) -> Work:
-    weights = list(flow.parameters())
-    return lambda: torch.autograd.grad(flow.log_prob(x).sum(), weights)
+def training(flow: nn.Module, x: Tensor, log_prob: Callable | None = None) -> Work:
+    weights, log_prob = list(flow.parameters()), log_prob or flow.log_prob
+    return lambda: torch.autograd.grad(log_prob(x).sum(), weights)
 
 
 def floor(flow: SequenceFlow, x: Tensor) -> Work:
@@ -62,30 +63,42 @@ def floor(flow: SequenceFlow, x: Tensor) -> Work:
 
 
 def likelihoods() -> Iterator[Row]:
-    for frames, features in itertools.product((16, 256), (16, 128)):
+    """The smallest work and the largest, eager and then compiled."""
+    for frames, features in ((16, 16), (256, 128)):
         flow, x = stack(features), torch.randn(64, frames, features)
-        peers = {name: peer(flow) for name, peer in PEERS.items()}
-        ours, lowest, *others = race(
-            training(flow, x), floor(flow, x), *(training(peer, x) for peer in peers.values())
-        )
         work = f"`log_prob`, T={frames}, D={features}"
-        for (name, peer), theirs in zip(peers.items(), others, strict=True):
-            with torch.no_grad():
-                check = agreement(flow.log_prob(x), peer.log_prob(x))
-            yield Row(work, name, ours, theirs, check=check)
+        peers = {name: peer(flow) for name, peer in PEERS.items()}
+        torch.compiler.reset()
+        whole = torch.compile(flow.log_prob, fullgraph=True)
+        sides = [training(flow, x), training(flow, x, whole), floor(flow, x)]
+        for peer in peers.values():  # Compiled, each breaks its graph at the LSTMs.
+            sides += [training(peer, x), training(peer, x, torch.compile(peer.log_prob))]
+        # The peers' layers share their code, so each would count as another's recompilation.
+        with torch._dynamo.config.patch(cache_size_limit=64, automatic_dynamic_shapes=False):
+            ours, compiled, lowest, *others = race(*sides)
         yield Row(work, "the floor", ours, lowest, within=True)
+        for (name, peer), eager, fused in zip(
+            peers.items(), others[::2], others[1::2], strict=True
+        ):
+            theirs = peer.log_prob(x)
+            yield Row(work, name, ours, eager, check=agreement(flow.log_prob(x), theirs))
+            best = min(eager, fused, key=statistics.median)
+            against = f"{name}, best {'eager' if best is eager else 'compiled'}"
+            yield Row(
+                f"compiled {work}", against, compiled, best, check=agreement(whole(x), theirs)
+            )
 
 
 @torch.no_grad()
 def sampling() -> Iterator[Row]:
+    """Couplings invert in one pass, on every side."""
     flow = stack(16).eval()
     peers = {name: peer(flow).eval() for name, peer in PEERS.items()}
-    for batch in (1, 16, 64):
+    for batch in (1, 64):
         noise = torch.randn(batch, 256, 16)
-        rollouts = [partial(peer.roll_out, noise) for peer in peers.values()]
-        ours, *others = race(partial(flow.decode, noise), *rollouts)
-        for name, rollout, theirs in zip(peers, rollouts, others, strict=True):
-            check = agreement(flow.decode(noise), rollout())
+        ours, *others = race(*(partial(side.decode, noise) for side in (flow, *peers.values())))
+        for (name, peer), theirs in zip(peers.items(), others, strict=True):
+            check = agreement(flow.decode(noise), peer.decode(noise))
             yield Row(f"sampling 256 frames, B={batch}", name, ours, theirs, check=check)
 
 

@@ -1,6 +1,6 @@
 """One stack of LSTM couplings and linear mixes, from the parts of nflows and of zuko.
 
-Both share the LSTMs and MLPs of a flowkit stack, so all three compute the same function.
+Both take the weights of a flowkit stack, so all three compute the same function.
 """
 
 import torch
@@ -14,22 +14,20 @@ from flowkit.flows import InvertibleLinear, RecurrentCoupling, SequenceFlow
 
 
 class Conditioner(nn.Module):
-    """Runs a whole sequence through ``nn.LSTM``, or with a ``state``, a frame through its cell."""
+    """Runs whole sequences through ``nn.LSTM``, in either direction of the flow."""
 
     def __init__(self, coupling: RecurrentCoupling) -> None:
         super().__init__()
-        self.lstm, self.head = coupling.memory.lstm, coupling.head
+        ours, self.head = coupling.memory.lstm, coupling.head
+        self.lstm = nn.LSTM(ours.input_size, ours.hidden_size, batch_first=True)
+        self.lstm.load_state_dict(ours.state_dict())
         self.kept = torch.arange(coupling.features) < coupling.features // 2
         self.kept = ~self.kept if coupling.flip else self.kept
-        self.batch, self.state = 0, None
+        self.batch = 0
 
     def forward(self, kept: Tensor, context: None = None) -> Tensor:
-        if self.state is None:
-            past = self.lstm(kept.view(self.batch, -1, kept.shape[-1]))[0]
-            past = past.reshape(*kept.shape[:-1], -1)
-        else:
-            self.state = torch.lstm_cell(kept, self.state, *self.lstm.all_weights[0])
-            past = self.state[0]
+        past = self.lstm(kept.view(self.batch, -1, kept.shape[-1]))[0]
+        past = past.reshape(*kept.shape[:-1], -1)
         hidden = F.silu(self.head.hidden(torch.cat([past, kept], -1)))
         return F.linear(hidden, self.head.weight, self.head.bias)
 
@@ -51,10 +49,9 @@ class Peer(nn.Module):
         self.conditioners = nn.ModuleList(map(Conditioner, layers[::2]))
         self.features, self.factors = flow.features, list(map(_lower_and_upper, layers[1::2]))
 
-    def start(self, batch: int, rollout: bool) -> None:
+    def start(self, batch: int) -> None:
         for conditioner in self.conditioners:
-            zeros = torch.zeros(batch, conditioner.lstm.hidden_size)
-            conditioner.batch, conditioner.state = batch, (zeros, zeros) if rollout else None
+            conditioner.batch = batch
 
 
 class Nflows(Peer):
@@ -73,12 +70,12 @@ class Nflows(Peer):
         self.flow = flows.Flow(self.transform, distributions.StandardNormal([self.features]))
 
     def log_prob(self, x: Tensor) -> Tensor:
-        self.start(len(x), rollout=False)
+        self.start(len(x))
         return self.flow.log_prob(x.flatten(0, 1)).view(x.shape[:2]).sum(1)
 
-    def roll_out(self, noise: Tensor) -> Tensor:
-        self.start(len(noise), rollout=True)
-        return torch.stack([self.transform.inverse(frame)[0] for frame in noise.unbind(1)], 1)
+    def decode(self, noise: Tensor) -> Tensor:
+        self.start(len(noise))
+        return self.transform.inverse(noise.flatten(0, 1))[0].view_as(noise)
 
 
 class Zuko(Peer):
@@ -98,14 +95,13 @@ class Zuko(Peer):
         return zuko.transforms.ComposedTransform(*layers)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        self.start(len(x), rollout=False)
+        self.start(len(x))
         base = zuko.distributions.DiagNormal(torch.zeros(self.features), torch.ones(self.features))
         return zuko.distributions.NormalizingFlow(self.transform(), base).log_prob(x).sum(1)
 
-    def roll_out(self, noise: Tensor) -> Tensor:
-        self.start(len(noise), rollout=True)
-        inverse = self.transform().inv
-        return torch.stack([inverse(frame) for frame in noise.unbind(1)], 1)
+    def decode(self, noise: Tensor) -> Tensor:
+        self.start(len(noise))
+        return self.transform().inv(noise)
 
 
 @torch.no_grad()

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.backends import cudnn
 
+from flowkit.flows import _lstm_steps
+
 _SETTINGS = threading.Lock()
 
 
@@ -52,8 +54,8 @@ def _restore(owner: Any, precision: str) -> None:
 
 
 def _by_steps(x: Tensor) -> bool:
-    """On a CPU, the loops below beat oneDNN's training pass. A GPU keeps its library's kernel."""
-    return x.is_cpu
+    """On a CPU, our loops beat oneDNN's training pass. A GPU keeps its library's kernel."""
+    return x.is_cpu and x.dtype in (torch.float32, torch.float64)
 
 
 @torch.library.custom_op("flowkit::lstm", mutates_args=())
@@ -62,18 +64,11 @@ def lstm(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Give the outputs and the last cell, and for the backward pass, every gate and cell."""
     y, last, gates, cells = _outputs(x, h, c, weights)
-    if not _by_steps(x):
-        with torch.no_grad():
-            outputs, cell = native_lstm(x, h, c, weights)
-        return outputs.contiguous(), last.copy_(cell), gates, cells
-    of_x, of_h, bias = weights[0].T.contiguous(), weights[1].T.contiguous(), weights[2] + weights[3]
-    parts = (part.unbind() for part in gates.chunk(4, 2))
-    steps = zip(x.contiguous(), y, cells, gates, *parts, strict=True)
-    for frame, output, cell, gate, i, f, g, o in steps:
-        torch.addmm(bias, frame, of_x, out=gate).addmm_(h, of_h)
-        c = torch.mul(f.sigmoid_(), c, out=cell).addcmul_(i.sigmoid_(), g.tanh_())
-        h = torch.tanh(c, out=output).mul_(o.sigmoid_())
-    return y, last.copy_(c), gates, cells
+    if _by_steps(x):
+        return y, last.copy_(_lstm_steps.forward(x, h, c, weights, y, gates, cells)), gates, cells
+    with torch.no_grad():
+        outputs, cell = native_lstm(x, h, c, weights)
+    return outputs.contiguous(), last.copy_(cell), gates, cells
 
 
 @lstm.register_fake
@@ -94,36 +89,12 @@ def _outputs(
 def _gradients(dy: Tensor, dc: Tensor, saved: list[Tensor]) -> list[Tensor]:
     """Give the gradients of x, h, c and the weights, from those of the outputs and last cell."""
     y, gates, cells, x, h, c, *weights = saved
-    if not _by_steps(x):
-        return _by_autograd(dy, dc, [x, h, c, *weights])
-    x, dc, dh = (
-        x.contiguous(),
-        dc.clone(memory_format=torch.contiguous_format),
-        h.new_zeros(h.shape),
-    )
-    dx, of_x, of_h = x.new_empty(x.shape), *(x.new_zeros(w.shape) for w in weights[:2])
-    d_gate, d_bias, squashed = (x.new_zeros(t.shape[1:]) for t in (gates, gates, cells))
-    di, df, dg, do = d_gate.chunk(4, 1)
-    sigmoid, tanh = (
-        torch.ops.aten.sigmoid_backward.grad_input,
-        torch.ops.aten.tanh_backward.grad_input,
-    )
-    parts = (part.unbind() for part in gates.chunk(4, 2))
-    steps = zip(x, dx, dy, cells, (h, *y[:-1]), (c, *cells[:-1]), *parts, strict=True)
-    for frame, d_frame, d_output, cell, h, c, i, f, g, o in reversed(list(steps)):
-        torch.mul(dh.add_(d_output), torch.tanh(cell, out=squashed), out=do)
-        dc.add_(tanh(dh.mul_(o), squashed, grad_input=dh))
-        sigmoid(do, o, grad_input=do)
-        sigmoid(torch.mul(dc, g, out=di), i, grad_input=di)
-        sigmoid(torch.mul(dc, c, out=df), f, grad_input=df)
-        tanh(torch.mul(dc, i, out=dg), g, grad_input=dg)
-        dc.mul_(f)
-        torch.mm(d_gate, weights[0], out=d_frame)
-        torch.mm(d_gate, weights[1], out=dh)
-        of_x.addmm_(d_gate.T, frame)
-        of_h.addmm_(d_gate.T, h)
-        d_bias.add_(d_gate)
-    return [dx, dh, dc, of_x, of_h, d_bias.sum(0), d_bias.sum(0)]
+    if _by_steps(x):
+        found = _lstm_steps.backward(dy, dc, x, h, c, weights, y, gates, cells)
+    else:
+        found = _by_autograd(dy, dc, saved[3:])
+    # The gradients of the weights share one buffer, and an operator's outputs may not.
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in found]
 
 
 @_gradients.register_fake
@@ -136,19 +107,21 @@ def _by_autograd(dy: Tensor, dc: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     key = torch._C.DispatchKey.AutogradFunctionality  # An operator's body runs without it.
     with torch._C._SetExcludeDispatchKeyGuard(key, False), torch.enable_grad():
         x, h, c, *weights = leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        found = torch.autograd.grad(native_lstm(x, h, c, weights), leaves, (dy, dc))
-    # cuDNN's gradients of the weights share one buffer, and an operator's outputs may not.
-    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in found]
+        return list(torch.autograd.grad(native_lstm(x, h, c, weights), leaves, (dy, dc)))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     (x, h, c, weights), (y, _, gates, cells) = inputs, output
     ctx.mark_non_differentiable(gates, cells)
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(y, gates, cells, x, h, c, *weights)
 
 
-def _backward(ctx: Any, dy: Tensor, dc: Tensor, *_: Tensor) -> tuple[Any, ...]:
-    dx, dh, dc, *of_weights = _gradients(dy, dc, list(ctx.saved_tensors))
+def _backward(ctx: Any, dy: Tensor | None, dc: Tensor | None, *_: None) -> tuple[Any, ...]:
+    saved = list(ctx.saved_tensors)
+    dy = torch.zeros_like(saved[0]) if dy is None else dy
+    dc = torch.zeros_like(saved[5]) if dc is None else dc
+    dx, dh, dc, *of_weights = _gradients(dy, dc, saved)
     return dx, dh, dc, of_weights
 
 
