@@ -16,7 +16,8 @@ def check_sizes(minimum: int, **sizes: int) -> None:
 
 
 def check_sequences(x: Tensor, features: int | None) -> None:
-    if x.ndim != 3 or features not in (None, x.shape[2]):
+    # Sizes are compared one by one: torch.compile misjudges `in` for those that are dynamic.
+    if x.ndim != 3 or (features is not None and x.shape[2] != features):
         raise ValueError(
             f"expected sequences of shape (B, T, {features or 'D'}), got {tuple(x.shape)}; "
             "the batch comes first, then time, then the features"
@@ -36,8 +37,10 @@ def check_context(context: Tensor | None, x: Tensor, features: int | None) -> No
     batch, frames = x.shape[:2]
     if (
         context is None
-        or context.shape[:-1] not in ((batch,), (batch, frames))
-        or features not in (None, context.shape[-1])
+        or context.ndim not in (2, 3)
+        or context.shape[0] != batch
+        or (context.ndim == 3 and context.shape[1] != frames)
+        or (features is not None and context.shape[-1] != features)
     ):
         width = features or "C"
         got = "None" if context is None else f"{tuple(context.shape)}; the batch comes first"

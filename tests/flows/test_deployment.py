@@ -60,15 +60,35 @@ def test_log_prob_compiles_to_one_graph(name, backend):
 
 
 @slow
-@pytest.mark.parametrize("name", ["LSTMFlow", "ForecastFlow"])
+@pytest.mark.parametrize("name", ["LSTMFlow", "ForecastFlow", "FlowPrior"])
 def test_one_compiled_graph_serves_every_batch_and_length(name):
     torch.compiler.reset()
     flow = randomize(FLOWS[name](), 0.1)
-    compiled = torch.compile(flow.frame_log_prob, fullgraph=True, dynamic=True, backend="aot_eager")
+    score = getattr(flow, "frame_log_prob", flow.log_prob)
+    compiled = torch.compile(score, fullgraph=True, dynamic=True, backend="aot_eager")
     compiled(**example(name, 5, 6))
     with torch.compiler.set_stance("fail_on_recompile"):
         given = example(name, 7, 9)
-        assert_close(compiled(**given), flow.frame_log_prob(**given), atol=1e-4, rtol=1e-4)
+        assert_close(compiled(**given), score(**given), atol=1e-4, rtol=1e-4)
+
+
+@slow
+def test_a_whole_loss_compiles_to_one_graph():
+    torch.compiler.reset()
+    encoder, prior = AggregatedEncoder(torch.nn.Linear(3, 6)), randomize(FLOWS["FlowPrior"](), 0.1)
+
+    def loss(x, context, lengths):
+        posterior = encoder(x, lengths=lengths)
+        fit = prior(posterior.rsample_shuffled(), context).sum(1)
+        return losses.elbo(
+            fit, losses.kl(posterior.frames, prior, lengths=lengths, context=context)
+        )
+
+    given, results = example("LSTMFlow", 3), []
+    for function in (loss, torch.compile(loss, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(0)
+        results.append(with_gradients(function(**given).loss, encoder))
+    assert_close(*results)
 
 
 @pytest.mark.parametrize("by_steps", [True, False], ids=["as on a CPU", "as on a GPU"])
