@@ -6,6 +6,7 @@ A run whose result is stored is not run again, so delete results/align_ucr.json 
 """
 
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +24,7 @@ from flowkit_examples.training.run import training_run
 
 NAME = "align_ucr"
 SEEDS = 3
+SHOWN = ("refined", "plain")
 RUNS: dict[str, dict[str, Any]] = {"labels": {}, "no labels": {"label_column": "none"}}
 
 
@@ -46,19 +48,60 @@ def scores(train: Split, test: Split) -> dict[str, float]:
     return {"accuracy": NearestCentroid().fit(*train).score(*test), "variance": float(variance)}
 
 
+def measure(name: str, seed: int, flags: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """Refinements play no part in training, so two presets share one run."""
+    model, result = trained(name, seed=seed, **flags), {}
+    for preset in SHOWN:
+        model.refinements = PRESETS[preset].refinements
+        result[preset] = scores(*(aligned(model, side) for side in splits(name)))
+    return result
+
+
+def tables() -> pages.Tables:
+    ours, rivals = pages.stored(NAME), pages.stored("align_rivals")
+
+    def seeds(name: str, run: str, preset: str, score: str = "accuracy") -> np.ndarray:
+        return np.array([result[preset][score] for result in ours[name][run]])
+
+    def accuracies(name: str) -> list[np.ndarray]:
+        others = ours[name]["none"], rivals[name]["dba"], rivals[name]["soft_dtw"]
+        fixed = [np.array([other["accuracy"]]) for other in others]
+        return fixed + [seeds(name, run, preset) for run in RUNS for preset in SHOWN]
+
+    def cell(values: np.ndarray) -> str:
+        spread = f" ± {100 * values.std(ddof=1):.1f}" if len(values) > 1 else ""
+        return f"{100 * values.mean():.1f}{spread}"
+
+    def variance_left(names: tuple[str, ...], run: str, preset: str) -> str:
+        left = [seeds(n, run, preset, "variance") / ours[n]["none"]["variance"] for n in names]
+        return f"{np.mean(left):.0%}"
+
+    rows, variances = [], []
+    for title, names in ("these eight", UNSEEN), ("these four", TUNING):
+        columns = zip(*map(accuracies, names), strict=True)
+        rows += [[name, *map(cell, accuracies(name))] for name in names]
+        rows.append([f"**mean of {title}**", *(cell(np.mean(column, 0)) for column in columns)])
+        left = (variance_left(names, run, preset) for run in RUNS for preset in SHOWN)
+        variances.append([title.replace("these", "the"), *left])
+    header = [f"{run}, `{preset}`" for run in RUNS for preset in SHOWN]
+    return {
+        ("align.md", "accuracy"): pages.markdown(
+            ["set", "no alignment", "DBA", "soft-DTW", *header], rows
+        ),
+        ("align.md", "variance"): pages.markdown(["sets", *header], variances),
+    }
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    settings = {"recipe": asdict(PRESETS[Train().preset]), "runs": RUNS}
+    settings = {"presets": {name: asdict(PRESETS[name]) for name in SHOWN}, "runs": RUNS}
     figures = pages.stored(NAME) if pages.is_stored(NAME) else {}
-    for seed in range(SEEDS):
-        for name in (*UNSEEN, *TUNING):
-            sides = splits(name)
-            results = figures.setdefault(name, {"none": [scores(*sides)]})
-            for run, flags in RUNS.items():
-                if len(results.setdefault(run, [])) == seed:
-                    model = trained(name, seed=seed, **flags)
-                    results[run].append(scores(*(aligned(model, side) for side in sides)))
-                    pages.store(NAME, settings, figures)
+    for seed, (run, flags), name in product(range(SEEDS), RUNS.items(), (*UNSEEN, *TUNING)):
+        results = figures.setdefault(name, {"none": scores(*splits(name))}).setdefault(run, [])
+        if len(results) == seed:
+            results.append(measure(name, seed, flags))
+            pages.store(NAME, settings, figures)
+    pages.publish_all(tables())
 
 
 if __name__ == "__main__":

@@ -91,11 +91,12 @@ class Apply(_UsesRun):
 def _arrays(series: SeriesSet, warps: list[np.ndarray]) -> dict[str, Any]:
     """Series of one length are stacked. Others are joined in time, so that none is padded."""
     join: Any = np.stack
-    arrays = {"names": series.names, "labels": series.classes, "channels": series.channels or None}
+    arrays: dict[str, Any] = {"names": series.names, "labels": series.classes}
     if len({len(warp) for warp in warps}) > 1:
         join = np.hstack
-        arrays["offsets"] = np.cumsum([0, *map(len, warps)]).tolist()
+        arrays["offsets"] = np.cumsum([0, *map(len, warps)])
     arrays |= {"aligned": join(series.values), "warps": join(warps)}
+    arrays["channels"] = series.channels or None
     arrays["times"] = series.times and join([np.array(times) for times in series.times])
     return {name: array for name, array in arrays.items() if array is not None}
 

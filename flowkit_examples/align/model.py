@@ -21,8 +21,8 @@ _TEMPLATE_GAIN = 5.0  # Adam's steps suit the network, and are too small for the
 _DAMPING = 5.0  # A refinement is this much stiffer than the network, as it must stay small.
 _LEAST_STIFFNESS = 0.01
 _JITTER_MODES = 4
-_OF_THE_LOOP = ("steps", "batch_size", "learning_rate")
 _FIRST_BLUR = 0.08  # As a share of the duration.
+_OF_THE_LOOP = ("steps", "batch_size", "learning_rate")
 
 
 class Aligner(nn.Module):
@@ -85,6 +85,8 @@ class Aligner(nn.Module):
         misfit: Literal["inverse", "variance"] = "inverse",
     ) -> None:
         super().__init__()
+        if misfit not in ("inverse", "variance"):
+            raise ValueError(f'expected misfit to be "inverse" or "variance", got {misfit!r}')
         self.channels, self.length, self.cells = channels, length, cells
         self.fixed_ends, self.stiffness, self.misfit = fixed_ends, stiffness, misfit
         self.separation, self.jitter, self.passes = separation, jitter, passes
