@@ -52,6 +52,12 @@ def test_each_similarity_bears_its_change_of_intensities_in_any_units(similarity
     assert error(t, flow) < 0.3
 
 
+def test_outlines_that_do_not_touch():
+    x, y = torch.meshgrid(*[torch.linspace(-1, 1, 40)] * 2, indexing="xy")
+    disc, square = (m.float()[None, None] for m in (x.hypot(y) < 0.3, x.abs().max(y.abs()) < 0.5))
+    assert (warp(disc, register(disc, square)) - square).square().mean() < 0.005
+
+
 def test_rows_are_solved_apart_and_broadcast():
     moving, near, near_flow = pair((100,))
     _, far, far_flow = pair((100,), shift=-12)

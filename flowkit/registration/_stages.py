@@ -19,7 +19,7 @@ from flowkit.spatial.sampling import sample
 
 # Evaluations of the cost in a step. Volumes converge more slowly.
 _EVALUATIONS, _VOLUME_EVALUATIONS = 12, 20
-_SHIFTS, _ANGLES = (0.0, -0.2, 0.2, -0.4, 0.4), (0.0, -0.3, 0.3, -0.6, 0.6)
+_SHIFTS, _ZOOMS, _ANGLES = (0.0, -0.2, 0.2, -0.4, 0.4), (0.0, -0.4, 0.4), (-0.3, 0.3, -0.6, 0.6)
 # The weights of the two penalties, and the derivatives above which they grow only in proportion.
 _BENDING, _BENDING_KNEE = 14.0, 0.02
 _STRAIN, _STRAIN_KNEE = 0.5, 0.05
@@ -33,12 +33,12 @@ _REACH = 1.2
 
 
 def roughly_placed(level: Level, family: AffineExpm) -> Diffeomorphism:
-    """The best of a few shifts, and in 2-D turns, that lie beyond the reach of a gradient."""
+    """The best of a few shifts, zooms and (in 2-D) turns, which a gradient would not reach."""
     ndim, batch = family.ndim, len(level.fixed)
-    starts = list(itertools.product(_ANGLES if ndim == 2 else [0.0], *[_SHIFTS] * ndim))
-    table = level.fixed.new_tensor(starts)
-    rows = table.new_zeros(len(starts), ndim, ndim + 1)
-    rows[:, :, -1] = table[:, 1:]
+    linear = [(0.0, zoom) for zoom in _ZOOMS] + [(angle, 0.0) for angle in _ANGLES if ndim == 2]
+    shifts = list(itertools.product(_SHIFTS, repeat=ndim))
+    table = level.fixed.new_tensor([(*part, *shift) for part in linear for shift in shifts])
+    rows = torch.cat([torch.diag_embed(table[:, [1] * ndim]), table[:, 2:, None]], 2)
     if ndim == 2:
         rows[:, 0, 1], rows[:, 1, 0] = -table[:, 0], table[:, 0]
     candidates = family(rows.flatten(1))
