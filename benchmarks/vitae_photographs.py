@@ -1,6 +1,6 @@
 """The default recipe on real photographs under known turns, shifts and zooms.
 
-    OMP_NUM_THREADS=1 python -m benchmarks.vitae_photographs [PATTERN ...]
+    OMP_NUM_THREADS=1 python -m benchmarks.vitae_photographs
 
 The subjects are scikit-image's sample photographs. It resumes as benchmarks.vitae_table does, and
 writes a table and docs/images/vitae-photographs.jpg.
@@ -10,14 +10,14 @@ import math
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from torch import Tensor
 
 from benchmarks import vitae_runs
 from benchmarks.pages import IMAGES, Tables, markdown, publish_all
-from benchmarks.vitae_runs import PAGE, Scores, measure, missing, spread, stored
+from benchmarks.vitae_runs import PAGE, Scores, measure, missing, stored
 from flowkit.spatial import AffineDecomposed, Diffeomorphism, warp
 from flowkit_examples import files
 from flowkit_examples.training.pictures import save_image, tile
@@ -37,8 +37,7 @@ VIEW = 1 / 1.8
 
 FOLDER = vitae_runs.RUNS / "photographs"
 FLAGS = {"data": str(FOLDER), "split": str(FOLDER.with_suffix(".csv"))}
-SEEDS = {f"photographs-seed{seed}": FLAGS | {"seed": seed} for seed in range(1)}
-RUNS = SEEDS
+RUN = "photographs-seed0"
 
 WHO = np.arange(TRAINING + TEST) % len(SUBJECTS)
 POSES = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (len(WHO), 4))).float()
@@ -53,7 +52,6 @@ def posed(poses: Tensor, view: float = 1.0) -> Diffeomorphism:
 
 def photographs() -> Tensor:
     import skimage.data
-    from PIL import ImageOps
 
     side = round(FILE_SIDE / VIEW)
     opened = (Image.fromarray(getattr(skimage.data, name)()).convert("RGB") for name in SUBJECTS)
@@ -132,21 +130,20 @@ def draw(model: UnconditionalVITAE, data: ImageSet, perspective: Tensor) -> None
 
 
 def tables() -> Tables:
-    runs = [stored(name) for name in SEEDS]
+    run = stored(RUN)
 
     def ours(key: str, digits: int) -> str:
-        return spread([run[key] for run in runs], digits)
+        return f"{run[key]:.{digits}f}"
 
-    first = runs[0]
-    by_pixels = f"{first['named_by_pixels']:.3f}; undisturbed, "
+    by_pixels = f"{run['named_by_pixels']:.3f}; undisturbed, "
     rows = [
         [
             "subject named by the nearest appearance code",
             ours("named", 3),
-            f"by pixels, {by_pixels}{first['named_by_undisturbed_pixels']:.3f}",
+            f"by pixels, {by_pixels}{run['named_by_undisturbed_pixels']:.3f}",
         ],
-        ["canonical pictures apart, pixels", ours("pixels", 2), f"{first['unmoved'][0]:.2f}"],
-        ["canonical pictures apart, degrees", ours("degrees", 2), f"{first['unmoved'][1]:.2f}"],
+        ["canonical pictures apart, pixels", ours("pixels", 2), f"{run['unmoved'][0]:.2f}"],
+        ["canonical pictures apart, degrees", ours("degrees", 2), f"{run['unmoved'][1]:.2f}"],
         ["share within 1 pixel and 2 degrees", ours("within", 3), ""],
         ["R² of the pose from z_P", ours("perspective_r2", 3), ""],
         ["R² of the pose from z_A", ours("appearance_r2", 3), ""],
@@ -156,8 +153,8 @@ def tables() -> Tables:
 
 
 if __name__ == "__main__":
-    for name in missing(RUNS, __doc__):
+    for name in missing([RUN], __doc__):
         if not FOLDER.with_suffix(".csv").exists():
             write_pictures()
-        measure(name, RUNS[name], score)
+        measure(name, FLAGS, score)
     publish_all(tables())

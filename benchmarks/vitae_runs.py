@@ -26,6 +26,11 @@ def stored(name: str) -> Scores:
     return pages.stored(f"vitae/{name}")
 
 
+def finished(names: Iterable[str]) -> list[Scores]:
+    """The figures of those runs that have any."""
+    return [stored(name) for name in names if pages.is_stored(f"vitae/{name}")]
+
+
 def missing(names: Iterable[str], description: str | None) -> Iterator[str]:
     """The runs that the command line's patterns choose, and that have no figures yet."""
     parser = argparse.ArgumentParser(

@@ -13,7 +13,7 @@ from statistics import mean
 import torch
 
 from benchmarks.pages import Tables, markdown, publish_all
-from benchmarks.vitae_runs import PAGE, Scores, measure, missing, spread, stored
+from benchmarks.vitae_runs import PAGE, Scores, finished, measure, missing, spread, stored
 from flowkit_examples.data.sets.mnist import perturb
 from flowkit_examples.vitae.autoencoder import Autoencoder
 from flowkit_examples.vitae.data import ImageSet
@@ -122,16 +122,17 @@ def comparison(data: str) -> str:
 def bodies() -> str:
     rows = []
     for (model, title), published in zip(MODELS.items(), PUBLISHED["bodies"], strict=True):
-        runs = [stored(name) for name in POSES[model]]
+        if not (runs := finished(POSES[model])):
+            continue
         elbo, dscore = ([run[key] for run in runs] for key in ("elbo", "dscore"))
-        rows.append([title, f"{mean(elbo):.1f}", spread(dscore), published[2]])
-    return markdown(["model", "ELBO", "Dscore", "published Dscore"], rows)
+        rows.append([title, len(runs), f"{mean(elbo):.1f}", spread(dscore), published[2]])
+    return markdown(["model", "seeds", "ELBO", "Dscore", "published Dscore"], rows)
 
 
 def digits() -> str:
     rows = []
     for title, names in DIGITS.items():
-        runs = [stored(name) for name in names]
+        runs = finished(names)
         known = [run["factors"]["digit"] for run in runs]
         elbo, dscore = mean(run["elbo"] for run in runs), spread([run["dscore"] for run in runs])
         rest = [mean(digit["perspective"] for digit in known)]
@@ -143,7 +144,11 @@ def digits() -> str:
 
 def causes() -> str:
     keys = ("digit_from_pixels", "dscore", "turn_from_appearance")
-    rows = [[title, *(f"{stored(n)[k]:.3f}" for k in keys)] for title, (n, _) in CAUSES.items()]
+    rows = [
+        [title, *(f"{run[key]:.3f}" for key in keys)]
+        for title, (name, _) in CAUSES.items()
+        for run in finished([name])
+    ]
     header = ["`map`, seed 0", "digit from canonical pixels", "digit from z_A", "R² turn from z_A"]
     return markdown(header, rows)
 
