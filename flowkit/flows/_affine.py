@@ -43,7 +43,7 @@ class RecurrentCoupling(_Conditioned):
     layer is an affine map of the context.
 
     Args:
-        features: D. The first ``D // 2`` pass unchanged.
+        features: ``D``. The first ``D // 2`` pass unchanged.
         context_features: C, or 0 to ignore any context.
         hidden_features: The width of the LSTM and of the MLP.
         flip: Pass the last ``D // 2`` instead.
@@ -101,7 +101,7 @@ class RecurrentAutoregressive(_Conditioned):
     Forward takes one pass over ``(B, T, D)``. The inverse takes one step for each frame.
 
     Args:
-        features: D.
+        features: ``D``.
         context_features: C, or 0 to ignore any context.
         hidden_features: The width of the LSTM and of the MLP.
 
@@ -159,7 +159,7 @@ class ConditionalAffine(_Conditioned):
 
     Args:
         features: D, of sequences ``(B, T, D)``.
-        context_features: C.
+        context_features: ``C``.
         hidden_features: The width of the MLP.
 
     Example:

@@ -33,7 +33,7 @@ class SequenceFlow(nn.Module):
 
     Args:
         transform: From data to noise.
-        features: D.
+        features: ``D``.
 
     Example:
         >>> flow = SequenceFlow(RecurrentCoupling(2), features=2)
@@ -110,7 +110,7 @@ class SequenceFlow(nn.Module):
             frames: How many new frames to draw.
             context: ``(B, C)``, or ``(B, frames, C)`` for the new frames alone.
             state: What :meth:`frame_log_prob` gave for the past, to forecast from it.
-            batch_size: B. It must agree with ``context`` and ``state``, and is 1 without them.
+            batch_size: ``B``. It must agree with ``context`` and ``state``, and is 1 without them.
             num_samples: How many sequences to draw for each row.
             generator: The source of the noise.
             temperature: The noise's standard deviation: below 1 gives tamer draws, and 0 one
@@ -188,7 +188,7 @@ class LSTMFlow(SequenceFlow):
     wanders, use :class:`ForecastFlow`.
 
     Args:
-        features: D.
+        features: ``D``.
         context_features: C, or 0 for no context.
         layers: The number of pairs.
         hidden_features: The width of each LSTM and MLP.

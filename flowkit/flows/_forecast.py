@@ -33,7 +33,7 @@ class ForecastFlow(SequenceFlow):
     the density of complete series.
 
     Args:
-        features: D.
+        features: ``D``.
         context_features: C, for covariates in any units that are known in the future too.
         period: The frames in a season, such as 24 for the days of hourly data. The flow looks back
             48 frames, or 14 periods if that is more.

@@ -54,7 +54,7 @@ def _restore(owner: Any, precision: str) -> None:
 
 
 def _by_steps(x: Tensor) -> bool:
-    """On a CPU, our loops beat oneDNN's training pass. A GPU keeps its library's kernel."""
+    """A CPU runs our loops, which move less memory than oneDNN. A GPU keeps cuDNN's kernel."""
     return x.is_cpu and x.dtype in (torch.float32, torch.float64)
 
 

@@ -19,10 +19,11 @@ class FlowPrior(nn.Module):
     .. math:: \log p(f) = \log \mathcal N(h(f); 0, I) + \log\lvert\det \partial h / \partial f\rvert
 
     It starts as the standard normal. At width 1 there is nothing to couple, so it stays a Gaussian
-    whose mean and scale are learned.
+    whose mean and scale are learned. The couplings' scales compound, so a deep prior can give a
+    vector far from its training data a very low density.
 
     Args:
-        features: F.
+        features: ``F``.
         layers: The number of affine couplings, with a linear mix between each two.
         hidden_features: The width of each coupling's MLP.
         context_features: C, for a conditional density :math:`p(f \mid c)`.

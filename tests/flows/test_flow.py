@@ -28,7 +28,9 @@ def test_odd_widths(features, value):
     assert_close(flow.decode(flow.encode(x, context), context), x, atol=1e-10, rtol=0)
 
 
-@pytest.mark.parametrize("features", [1, 2, 16, 128])
+@pytest.mark.parametrize(
+    "features", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 16, 128))]
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
 @torch.no_grad()
 def test_a_deep_flow_inverts_over_a_long_sequence(features, dtype, tolerance):
@@ -184,7 +186,7 @@ def test_the_prior_is_a_density_that_its_samples_follow():
     assert_close(samples.mean(0), (mass[..., None] * grid).sum((0, 1)), atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize("features", [1, 4])
+@pytest.mark.parametrize("features", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_flow_learns_a_gaussian_ar1_process(features):
     rho, spread = 0.9, math.sqrt(1 - 0.9**2)
 
