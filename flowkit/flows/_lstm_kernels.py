@@ -40,7 +40,8 @@ def without_tf32() -> Iterator[None]:
             undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
             cudnn.allow_tf32 = False
         # By default the RNNs' setting follows its parent's, and once set, it never does so again.
-        for owner in (cudnn, rnn):
+        owners: tuple[Any, ...] = cudnn, rnn
+        for owner in owners:
             if getattr(rnn, "fp32_precision", None) == "tf32":
                 undo.callback(_restore, owner, owner.fp32_precision)
                 owner.fp32_precision = "ieee"
