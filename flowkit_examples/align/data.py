@@ -14,6 +14,7 @@ from torch import Tensor
 
 from flowkit_examples import files
 from flowkit_examples.align.recipe import BUILT_IN, Train
+from flowkit_examples.data.flags import NONE
 from flowkit_examples.data.read.labels import read_classes
 from flowkit_examples.data.read.series import SeriesSet, has_test_split, read_series
 from flowkit_examples.data.split import Split
@@ -63,7 +64,8 @@ def for_training(run: Run[Train]) -> Data:
     flags, known = run.options, run.config()["data"] if run.stored_model() else {}
     series, split = read(flags, channels=known.get("channels", ())), None
     if flags.split or flags.held_out:
-        split = run.split(series.names, test=flags.held_out, validation=0)
+        keys = _keys(flags, series) if flags.split else None
+        split = run.split(series.names, keys, test=flags.held_out, validation=0)
     rows = split.train.tolist() if split else range(len(series.names))
     length = int(min(np.median([series.values[row].shape[1] for row in rows]), MAX_TRAINING_LENGTH))
     data = _own(flags, series, split, length)
@@ -102,18 +104,25 @@ def read(
     flags: Train, test: bool = False, length: int | None = None, channels: Sequence[str] = ()
 ) -> SeriesSet:
     """Read ``--data``. Of a source with two splits, ``test`` chooses which."""
+    labelled_here = flags.labels and (flags.data in BUILT_IN or flags.data.endswith(".npy"))
     if flags.data in BUILT_IN:
-        return _beats_as_asked(flags, make_beats(300, 1) if test else make_beats(90, 0))
-    series = read_series(
-        flags.data,
-        flags,
-        layout=flags.layout,
-        labels=flags.labels,
-        test=test,
-        length=length,
-        channels=channels,
-        skip_damaged=flags.skip_damaged,
-    )
+        series = make_beats(300, 1) if test else make_beats(90, 0)
+    else:
+        series = read_series(
+            flags.data,
+            replace(flags, label_column=NONE) if labelled_here else flags,
+            layout=flags.layout,
+            labels=flags.labels,
+            test=test,
+            length=length,
+            channels=channels,
+            skip_damaged=flags.skip_damaged,
+        )
+    if flags.label_column == NONE:
+        series = replace(series, classes=None)
+    elif labelled_here:
+        classes = read_classes(str(flags.labels), _keys(flags, series), flags=flags)
+        series = replace(series, classes=classes)
     _check_size(sum(values.size for values in series.values))
     for name, values in zip(series.names, series.values, strict=True):
         _check_series(name, values)
@@ -137,12 +146,10 @@ def make_beats(count: int, seed: int) -> SeriesSet:
     return SeriesSet([f"beat {index}" for index in range(count)], values, classes)
 
 
-def _beats_as_asked(flags: Train, beats: SeriesSet) -> SeriesSet:
-    if flags.label_column == "none":
-        return replace(beats, classes=None)
-    if flags.labels:
-        return replace(beats, classes=read_classes(flags.labels, beats.names, flags=flags))
-    return beats
+def _keys(flags: Train, series: SeriesSet) -> list[str]:
+    """The names to look up in a table, where an array's row may be ``3`` or ``data.npy[3]``."""
+    file = Path(flags.data).name
+    return [f"{file}[{name}]" if file.endswith(".npy") else name for name in series.names]
 
 
 def select(series: SeriesSet, rows: Sequence[int]) -> SeriesSet:

@@ -7,6 +7,8 @@ import torch
 
 from flowkit_examples import align
 from flowkit_examples.align.cli import main
+from flowkit_examples.align.data import read
+from flowkit_examples.align.recipe import Train
 from flowkit_examples.data.read.series import read_series
 from flowkit_examples.files import write_csv
 
@@ -140,11 +142,12 @@ def test_names_stay_text(table, tmp_path):
     assert read_series(tmp_path / "out.csv").names == NAMES
 
 
-def test_held_out_series_are_scored_and_never_learned(tmp_path, no_report, capsys):
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_held_out_series_are_scored_and_never_learned(tmp_path, no_report, capsys, kind):
     series = [*bumps(np.linspace(0.3, 0.7, 4)), *np.full((3, 40), 1000.0)]
     sides = ["train"] * 4 + ["validation", "test", "test"]
     options = {"labels": list("ababbab"), "split": sides, "preset": "paper", "steps": 2}
-    model = align.train(series, out=tmp_path, stiffness=0.5, **options)
+    model = align.train(kind(series), out=tmp_path, stiffness=0.5, **options)
     assert (model.misfit, model.jitter, model.stiffness) == ("variance", 0, 0.5)
     assert model.centre.item() == pytest.approx(np.mean(series[:4]))
     np.testing.assert_allclose(model.centroids[0, 1, 0], (series[1] + series[3]) / 2, atol=1e-6)
@@ -153,6 +156,13 @@ def test_held_out_series_are_scored_and_never_learned(tmp_path, no_report, capsy
     capsys.readouterr()
     run("evaluate", tmp_path)
     assert "Read 2 series" in capsys.readouterr().out
+
+
+def test_a_table_of_labels_names_an_arrays_rows_by_number(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((3, 5)))
+    (tmp_path / "y.csv").write_text("name,kind,who\n2,c,p\n0,a,q\n1,b,p\n")
+    flags = Train(data=str(tmp_path / "x.npy"), labels=str(tmp_path / "y.csv"), label_column="kind")
+    assert read(flags).classes == ["a", "b", "c"]
 
 
 def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path, monkeypatch, no_report):
