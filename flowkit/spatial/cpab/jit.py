@@ -11,8 +11,9 @@ from numba.core import event
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
 _OPTIONS["no_cfunc_wrapper"] = True
 _PASSES: dict[Callable, str] = {}
+_INTERNAL: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
 
-helper = numba.njit(forceinline=True, **_OPTIONS | {"no_cpython_wrapper": True})
+helper = numba.njit(**_INTERNAL, **_OPTIONS)
 
 
 def entry_point(name: str) -> Callable[[Callable], Callable]:
@@ -20,11 +21,10 @@ def entry_point(name: str) -> Callable[[Callable], Callable]:
 
     def compile_lazily(function: Callable) -> Callable:
         _PASSES[function] = name
-        options = _OPTIONS | {"nogil": True}
         try:
-            return numba.njit(cache=True, **options)(function)
+            return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
         except RuntimeError:  # Neither the package nor the user's cache folder can be written.
-            return numba.njit(**options)(function)
+            return numba.njit(nogil=True, **_OPTIONS)(function)
 
     return compile_lazily
 
