@@ -62,6 +62,7 @@ PAPER = {
 BODIES = {
     "data": "hard-bodies",
     "preset": "paper",
+    "transform": "expm",
     "width": 0.5,
     "steps": 700,
     "learning_rate": 2e-3,

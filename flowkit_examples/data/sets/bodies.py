@@ -25,7 +25,7 @@ def make_bodies(hard: bool = False, count: int = COUNT) -> tuple[Tensor, dict[st
 
     Build and pose alone would trace four curves, which any code tells apart. So bodies also
     differ a little in stature and in where they stand, as people before a camera do. Hard bodies
-    stray further, lean by up to 20°, and hold their arms up to 12° off the pose, so that the angles
+    stray further, lean by up to 45°, and hold their arms up to 12° off the pose, so that the angles
     of two poses come within 6° of each other.
     """
     draws = torch.from_numpy(np.random.default_rng(0).random((7, COUNT))).float()[:, :count]
@@ -38,7 +38,7 @@ def make_bodies(hard: bool = False, count: int = COUNT) -> tuple[Tensor, dict[st
     }
     if hard:
         factors |= {name: 2 * factors[name] for name in "xy"}
-        factors |= {"lean": 40 * draws[5] - 20, "arms": 24 * draws[6] - 12}
+        factors |= {"lean": 90 * draws[5] - 45, "arms": 24 * draws[6] - 12}
     # Small chunks stay in the processor's cache.
     chunks = zip(*(factor.split(50) for factor in factors.values()), strict=True)
     images = torch.cat([(255 * render_bodies(*chunk)).round().byte() for chunk in chunks])
