@@ -1,7 +1,7 @@
 """A second stage, which makes a narrow appearance code a map on which like images lie together.
 
-The ELBO asks only that a code decodes to its image. In two dimensions it spends the room on
-thickness, and on the pose that z_P could not hold.
+The ELBO asks only that a code decodes to its image. In two dimensions that mixes kinds of image
+whose pixels overlap, the more so if they are badly aligned.
 """
 
 import math
