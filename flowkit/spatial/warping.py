@@ -8,7 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from flowkit.spatial._checks import check_sizes, check_tensor, no_autocast, working_dtype
+from flowkit.spatial._checks import (
+    check_sizes,
+    check_tensor,
+    is_readable,
+    no_autocast,
+    working_dtype,
+)
 from flowkit.spatial.base import Diffeomorphism, Family, Layout
 from flowkit.spatial.pixels import check_transform, grid
 from flowkit.spatial.sampling import MODES, PADDINGS, blur_variances, blurred, sample, sample_labels
@@ -75,18 +81,25 @@ def warp(
             variances = sample(blur_variances(sources, shape), targets, "linear", "border")
             values = blurred(values, variances)
         sources = sources.expand(layout.batch_size, *sources.shape[1:])
-        warped = sample(values, sources, mode, padding, fill) + torch.where(finite, 0.0, math.nan)
+        warped = sample(values, sources, mode, padding, fill)
+        if finite is not None:
+            warped = warped + torch.where(finite, 0.0, math.nan)
     return warped.to(images.dtype)
 
 
 def _moved_grid(
     t: Diffeomorphism, shape: tuple[int, ...], dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """Where the pixels go, ``(B, *shape, ndim)``, and which rows are finite, ``(B, 1, ...)``.
 
     The other rows hold zeros: at NaN, the backward pass of ``grid_sample`` crashes the process.
+    None stands for rows that are all known to be finite.
     """
     moved = t._move(grid(shape, dtype, t._layout.device)).unflatten(1, shape)
+    if is_readable(moved) and moved.numel():
+        least, most = moved.detach().aminmax()
+        if least >= -_MAX_COORDINATE and most <= _MAX_COORDINATE:
+            return moved, None
     largest = moved.detach().abs().amax(tuple(range(1, moved.ndim)), keepdim=True)
     finite = largest <= _MAX_COORDINATE
     return torch.where(finite, moved, 0), finite
