@@ -138,11 +138,9 @@ def test_every_recorded_flag_parses(command, kind):
         if line.startswith(command + " "):
             word, *among = line.split()[2:]
             name = word.lstrip("-").replace("-", "_").lower()
-            is_switch = hints[name] is bool
             value = among[-1] if among else "True" if "bool" in str(hints[name]) else "1"
-            words = (
-                [value, *words] if word.isupper() else [*words, word, *[value] * (not is_switch)]
-            )
+            count = 0 if hints[name] is bool else str(hints[name]).count("float") or 1
+            words = [value, *words] if word.isupper() else [*words, word, *[value] * count]
             expected[name] = value
     flags = tyro.cli(kind, args=words)
     for name, value in expected.items():

@@ -21,7 +21,7 @@ ARM_LENGTH = 13.0
 
 @cache
 def make_bodies(hard: bool = False, count: int = COUNT) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return the first of 10,000 bodies as uint8 ``(N, 1, 48, 40)`` and their factors, each ``(N,)``.
+    """The first of 10,000 bodies as uint8 ``(N, 1, 48, 40)``, and their factors, each ``(N,)``.
 
     Build and pose alone would trace four curves, which any code tells apart. So bodies also
     differ a little in stature and in where they stand, as people before a camera do. Hard bodies
