@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
 import typing
 from pathlib import Path
 
@@ -139,7 +140,8 @@ def test_every_recorded_flag_parses(command, kind):
             word, *among = line.split()[2:]
             name = word.lstrip("-").replace("-", "_").lower()
             value = among[-1] if among else "True" if "bool" in str(hints[name]) else "1"
-            count = 0 if hints[name] is bool else str(hints[name]).count("float") or 1
+            fixed = re.search(r"tuple\[[^.]*?\]", str(hints[name]))
+            count = 0 if hints[name] is bool else fixed[0].count(",") + 1 if fixed else 1
             words = [value, *words] if word.isupper() else [*words, word, *[value] * count]
             expected[name] = value
     flags = tyro.cli(kind, args=words)
