@@ -76,7 +76,7 @@ def _folders(names: Sequence[str]) -> list[str]:
     for name in names:
         if "/" not in _file_of(name):
             raise InputError(
-                f"expected every file in a folder that names its class, got {name!r} outside; "
+                f"expected every file inside a folder that names its class or group, got {name!r}; "
                 f"move it, or give a table in place of {FOLDERS}"
             )
     return [unicodedata.normalize("NFC", name.partition("/")[0]) for name in names]
