@@ -62,7 +62,8 @@ def with_table(page: str, name: str, table: str) -> str:
     before, found, after = (DOCS / page).read_text(encoding="utf-8").partition(marker)
     if not found:
         raise SystemExit(f"expected {marker.strip()} and an empty line in docs/{page}")
-    return before + marker + table + re.sub(r"\A(\|.*\n)*", "", after)
+    rest = re.sub(r"\A(\|.*\n)*\n*", "", after)
+    return before + marker + table + "\n" * bool(rest) + rest
 
 
 def publish(page: str, name: str, table: str) -> None:
