@@ -190,7 +190,7 @@ def _codec(config: ModelConfig) -> tuple[Codec, int]:
         if recipe.warp == "centroid":
             return CentringAutoencoder(shape, recipe.latents, recipe.centre), recipe.latents
         kind = WarpingAutoencoder if recipe.centre and recipe.latents > 3 else ImageAutoencoder
-        return kind(shape, recipe.latents), recipe.latents
+        return kind(shape, recipe.latents, recipe.true_colours), recipe.latents
     if config.kind == "audio" and recipe.sound_autoencoder:
         return SpectrumAutoencoder(shape[0], recipe.latents), recipe.latents
     return Standardizer(shape[0]), shape[0]

@@ -29,6 +29,8 @@ class Recipe:
     warp: Literal["centroid", "learned"] = "centroid"
     """What follows the subject, if ``centre`` is set."""
     sound_autoencoder: bool = True
+    true_colours: bool = False
+    """Charge the autoencoder for a wrong hue, beside its likelihood."""
     # The static code.
     static: int = 16
     look: Literal["shuffle", "contrast"] = "shuffle"
@@ -57,6 +59,8 @@ class Recipe:
     # The training.
     most_steps: int | None = None
     most_autoencoder_steps: int | None = None
+    autoencoder_rate: float = 0.25
+    """As a share of the flows' learning rate."""
     augment: bool = False
     """Change the place and gain of the autoencoder's frames at random."""
     take: int = 1
@@ -96,9 +100,11 @@ PRESETS: dict[Preset, Recipe] = {
     ),
     # Drawn figures stay in place, and one action seen from two sides shares only its rhythm.
     "characters": Recipe(
-        latents=32,
+        latents=48,
         centre=False,
         warp="learned",
+        true_colours=True,
+        autoencoder_rate=0.5,
         rhythm=True,
         layers=6,
         most_steps=3600,
@@ -255,7 +261,8 @@ class Train(RecipeFlags, TrainOptions):
     autoencoder_batch_size: int = 32
     """The frames in one of them."""
     learning_rate: float = 1e-2
-    """Adam's top rate for the flows. The autoencoder's is a quarter of it."""
+    """Adam's top rate for the flows. The autoencoder's is a quarter of it, or half in --preset
+    characters."""
 
     def check(self) -> None:
         require_positive(self, "steps", "autoencoder_steps", "learning_rate", "fps", *_LIMITS)

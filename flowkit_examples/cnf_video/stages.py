@@ -64,8 +64,8 @@ def train_codec(model: VideoModel, data: Dataset, run: Run) -> None:
         )
         codec.perspective.freeze(data.some_frames(clips).to(run.device))
     validation = (data.some_frames(held_out),) if len(held_out) else None
-    batch_size, rate = options.autoencoder_batch_size, options.learning_rate / 4
-    stage = Stage("autoencoder", steps, batch_size, rate, validation=validation)
+    rate = recipe.autoencoder_rate * options.learning_rate
+    stage = Stage("autoencoder", steps, options.autoencoder_batch_size, rate, validation=validation)
     fit(codec, load_frames, len(frames), stage, run)
 
 

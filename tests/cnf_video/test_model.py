@@ -9,7 +9,11 @@ from flowkit.flows import ConditionalAffine, RecurrentCoupling
 from flowkit.spatial import warp
 from flowkit_examples import cnf_video
 from flowkit_examples.cnf_video.model import ModelConfig, VideoModel
-from flowkit_examples.cnf_video.parts.codecs import ImageAutoencoder, WarpingAutoencoder
+from flowkit_examples.cnf_video.parts.codecs import (
+    ImageAutoencoder,
+    WarpingAutoencoder,
+    colour_error,
+)
 from flowkit_examples.cnf_video.parts.codes import ContrastedFlow, ShuffledFlow
 from flowkit_examples.cnf_video.parts.perspective import Perspective
 from flowkit_examples.cnf_video.parts.rhythm import rhythm
@@ -67,6 +71,15 @@ def test_wrong_videos_get_a_clear_error(model, wrong):
 def test_the_autoencoder_takes_any_size(kind, size):
     autoencoder, frames = kind((1, *size), 5), torch.rand(1, 1, *size)
     assert autoencoder.decode(autoencoder.encode(frames)).shape == frames.shape
+
+
+def test_a_wrong_hue_costs_more_than_a_wrong_brightness_or_a_fine_texture():
+    grey = torch.full((3, 6, 6), 0.1)
+    tinted = torch.tensor([0.15, -0.15, 0])[:, None, None].expand(3, 6, 6)
+    striped = tinted * torch.tensor([1, -1]).repeat(3)
+    assert_close(
+        colour_error(torch.stack([grey, striped, tinted])), torch.tensor([10.8, 10.8, 43.2])
+    )
 
 
 def test_one_flag_gives_the_papers_loss():

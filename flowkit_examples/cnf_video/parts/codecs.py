@@ -20,6 +20,7 @@ _LATENT_NOISE = 0.1
 _NORM_WEIGHT = 0.05
 
 _PATCH = 4
+_HUE_WEIGHT = 3.0
 # The latents that hold a perspective, and the factor that lifts its steps above the flow's noise.
 _WARPED, _WARP_SCALE = 3, 6.0
 
@@ -67,7 +68,8 @@ class Standardizer(Codec):
 class NoisyAutoencoder(Codec):
     """A codec that is trained on single frames, with noise on its latents, and then frozen."""
 
-    def log_likelihood(self, latents: Tensor, frames: Tensor) -> Tensor:
+    def error(self, latents: Tensor, frames: Tensor) -> Tensor:
+        """What it costs that the latents do not decode to the frames, ``(N,)``."""
         raise NotImplementedError
 
     def perturbed(self, latents: Tensor, generator: torch.Generator) -> Tensor:
@@ -75,9 +77,19 @@ class NoisyAutoencoder(Codec):
 
     def loss(self, frames: Tensor, *, progress: float, generator: torch.Generator) -> Loss:
         latents = self.encode(frames).float()
-        error = -self.log_likelihood(self.perturbed(latents, generator), frames)
+        error = self.error(self.perturbed(latents, generator), frames)
         norm = latents.square().sum(1)
         return Loss((error + _NORM_WEIGHT * norm).mean(), reconstruction=error, latent_norm=norm)
+
+
+def colour_error(differences: Tensor) -> Tensor:
+    """The absolute error of each pixel, and of each patch's hue, summed over ``(N, C, H, W)``.
+
+    A likelihood of pixels pays mostly for edges, and hardly tells two dull colours apart.
+    """
+    patches = F.avg_pool2d(differences, _PATCH, ceil_mode=True, divisor_override=1)
+    hues = patches - patches.mean(1, keepdim=True)
+    return differences.abs().sum((1, 2, 3)) + _HUE_WEIGHT * hues.abs().sum((1, 2, 3))
 
 
 class ImageAutoencoder(NoisyAutoencoder):
@@ -87,8 +99,9 @@ class ImageAutoencoder(NoisyAutoencoder):
     is no batch norm, so a frame's latent and gradient do not depend on the rest of its batch.
     """
 
-    def __init__(self, shape: tuple[int, ...], latents: int) -> None:
+    def __init__(self, shape: tuple[int, ...], latents: int, true_colours: bool = False) -> None:
         super().__init__()
+        self.true_colours = true_colours
         channels, self.height, self.width = shape
         halvings = max(math.ceil(math.log2(max(shape[1:]) / (4 * _PATCH))), 0)
         self.stride, widths = _PATCH * 2**halvings, [32] + [64] * halvings
@@ -120,8 +133,10 @@ class ImageAutoencoder(NoisyAutoencoder):
     def decode(self, latents: Tensor) -> Tensor:
         return self.logits(latents).sigmoid()
 
-    def log_likelihood(self, latents: Tensor, frames: Tensor) -> Tensor:
-        return bernoulli_log_likelihood(self.logits(latents), frames)
+    def error(self, latents: Tensor, frames: Tensor) -> Tensor:
+        logits = self.logits(latents)
+        error = -bernoulli_log_likelihood(logits, frames)
+        return error + colour_error(logits.sigmoid() - frames) if self.true_colours else error
 
     def logits(self, latents: Tensor) -> Tensor:
         logits = F.pixel_shuffle(self.output(self.decoder(latents)), _PATCH)
@@ -137,8 +152,8 @@ class WarpingAutoencoder(ImageAutoencoder):
 
     placed = 2
 
-    def __init__(self, shape: tuple[int, ...], latents: int) -> None:
-        super().__init__(shape, latents - _WARPED)
+    def __init__(self, shape: tuple[int, ...], latents: int, true_colours: bool = False) -> None:
+        super().__init__(shape, latents - _WARPED, true_colours)
         self.perspective = Perspective(shape)
 
     def initialize(self, frames: Tensor) -> None:
@@ -185,5 +200,6 @@ class SpectrumAutoencoder(NoisyAutoencoder):
     def decode(self, latents: Tensor) -> Tensor:
         return self.standardizer.decode(self.decoder(latents))
 
-    def log_likelihood(self, latents: Tensor, frames: Tensor) -> Tensor:
-        return gaussian_log_likelihood(self.decoder(latents), self.standardizer.encode(frames), 0.1)
+    def error(self, latents: Tensor, frames: Tensor) -> Tensor:
+        target = self.standardizer.encode(frames)
+        return -gaussian_log_likelihood(self.decoder(latents), target, 0.1)
