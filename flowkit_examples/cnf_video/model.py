@@ -142,7 +142,7 @@ class VideoModel(nn.Module):
             )
         real = frame_mask(x, lengths)
         static = self.codes.steady_static(x, lengths)
-        dynamic, logdet, _ = self.codes.flow.transform.forward_frames(x, static, lengths=lengths)
+        dynamic, logdet = self.codes.with_logdet(x, static, lengths)
         return (self.motion_prior.frame_log_prob(dynamic) + logdet).where(real, 0.0)
 
     def _dynamic_prior(self) -> WhitePrior | DynamicPrior:

@@ -51,6 +51,8 @@ class Recipe:
     hidden: int = 256
     memory: int = 8
     noise: float = 0.1
+    whiten: bool = False
+    """End with a shift and a scale by f that are fitted to clean latents."""
     motion_prior: bool = True
     """Fit a density to the finished λ. Without one they are sampled as white noise."""
     # The baselines.
@@ -94,6 +96,7 @@ PRESETS: dict[Preset, Recipe] = {
         warp="learned",
         lstms=4,
         blind_lstms=True,
+        whiten=True,
         most_steps=2400,
         most_autoencoder_steps=1500,
         validation=0.1,

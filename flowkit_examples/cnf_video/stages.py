@@ -14,7 +14,7 @@ from flowkit_examples.cnf_video.model import VideoModel
 from flowkit_examples.cnf_video.parts import format1, look
 from flowkit_examples.cnf_video.parts.baselines import CDSVAE, restyled
 from flowkit_examples.cnf_video.parts.codecs import Codec, NoisyAutoencoder, WarpingAutoencoder
-from flowkit_examples.cnf_video.parts.codes import ContrastedFlow
+from flowkit_examples.cnf_video.parts.codes import ContrastedFlow, StaticDynamicFlow
 from flowkit_examples.cnf_video.parts.priors import MotionPrior
 from flowkit_examples.cnf_video.takes import Takes
 from flowkit_examples.training.loop import Stage, fit
@@ -27,6 +27,7 @@ _AT_ONCE = 256
 _PERSPECTIVE = Stage("perspective", 200, 32, 3e-2)
 _LOOK = Stage("look", 1000, 256, 5e-3, warmup=0.0)
 _FRAMES_DRAWN = 12
+_MOST_WHITENING_STEPS = 600
 _MOST_MOTION_STEPS = 1800
 
 
@@ -34,11 +35,15 @@ class Latents(NamedTuple):
     fitted: Takes
     held_out: Takes | None
 
-    def mapped(self, values: Callable[[Takes], Tensor]) -> "Latents":
-        fitted, held_out = self
-        return Latents(
-            fitted.holding(values(fitted)), held_out and held_out.holding(values(held_out))
-        )
+    @torch.no_grad()
+    def mapped(self, apply: Callable[[Tensor, Tensor | None], Tensor]) -> "Latents":
+        """Put every clip through a function of padded clips and their lengths."""
+
+        def each(takes: Takes) -> Takes:
+            batches = map(takes.batch, torch.arange(len(takes)).split(_AT_ONCE))
+            return takes.holding(torch.cat([apply(*b)[frame_mask(*b)] for b in batches]))
+
+        return Latents(each(self.fitted), self.held_out and each(self.held_out))
 
 
 def train_codec(model: VideoModel, data: Dataset, run: Run) -> None:
@@ -107,6 +112,26 @@ def train_codes(model: VideoModel, latents: Latents, run: Run) -> None:
             draw, stage = _frames_and_looks, replace(stage, lengths=None)
     codes.initialize(*some, torch.Generator().manual_seed(run.seed_for("start")))
     _fit(codes, latents, draw, stage, run)
+    if isinstance(codes, StaticDynamicFlow):
+        _train_whitening(codes.cpu(), latents, min(stage.steps, _MOST_WHITENING_STEPS), run)
+
+
+def _train_whitening(codes: StaticDynamicFlow, latents: Latents, steps: int, run: Run) -> None:
+    if codes.whitening is None:
+        return
+
+    def joined(x: Tensor, lengths: Tensor | None) -> Tensor:
+        static = codes.posterior(x, lengths).mean
+        dynamic = codes.flow.encode(x, static, lengths=lengths)
+        return torch.cat([dynamic, static[:, None].expand(-1, x.shape[1], -1)], 2)
+
+    latents = latents.mapped(joined)
+    codes.whitening.looks.initialize(latents.fitted.values[:, codes.features :])
+    _fit(codes.whitening, latents, _whole, _sequence_stage("whitening", steps, latents, run), run)
+
+
+def _whole(takes: Takes, clips: Tensor, generator: torch.Generator) -> tuple:
+    return takes.batch(clips)
 
 
 def _pairs(takes: Takes, clips: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -128,17 +153,9 @@ def train_motion_prior(model: VideoModel, latents: Latents, run: Run) -> None:
     if not isinstance(prior := getattr(model, "motion_prior", None), MotionPrior):
         return
     codes = model.codes.cpu()
-
-    @torch.no_grad()
-    def dynamic_codes(takes: Takes) -> Tensor:
-        batches = map(takes.batch, torch.arange(len(takes)).split(_AT_ONCE))
-        return torch.cat([codes.encode(*batch)[1][frame_mask(*batch)] for batch in batches])
-
+    dynamic = latents.mapped(lambda x, lengths: codes.encode(x, lengths)[1])
     steps = min(_flow_steps(model, latents, run), _MOST_MOTION_STEPS)
-    stage = _sequence_stage("motion", steps, latents, run)
-    _fit(
-        prior, latents.mapped(dynamic_codes), lambda takes, clips, _: takes.batch(clips), stage, run
-    )
+    _fit(prior, dynamic, _whole, _sequence_stage("motion", steps, latents, run), run)
 
 
 def _flow_steps(model: VideoModel, latents: Latents, run: Run) -> int:

@@ -17,6 +17,7 @@ from flowkit_examples.cnf_video.parts.codecs import (
 from flowkit_examples.cnf_video.parts.codes import ContrastedFlow, ShuffledFlow
 from flowkit_examples.cnf_video.parts.perspective import Perspective
 from flowkit_examples.cnf_video.parts.rhythm import rhythm
+from flowkit_examples.cnf_video.parts.whitening import Whitening
 from flowkit_examples.cnf_video.recipe import Recipe, RecipeFlags
 from flowkit_examples.data import read_clips
 from flowkit_examples.data.sets.moving_sprites import MovingSprites, centres
@@ -118,6 +119,33 @@ def test_the_density_given_a_rhythm_is_a_shifted_normal_through_the_flow():
     jacobian = torch.autograd.functional.jacobian(lambda x: codes.flow.encode(x, f), x)
     base = Normal(mean, 1).log_prob(codes.flow.encode(x, f)).sum()
     assert_close(found[0], base + jacobian.view(6, 6).slogdet()[1])
+
+
+def test_whitened_codes_decode_exactly_and_have_the_jacobians_determinant():
+    codes = ShuffledFlow(4, Recipe(static=2, hidden=8, lstms=1, whiten=True), placed=2)
+    codes, x = randomize(codes.double(), 0.1), torch.randn(1, 3, 4).double()
+    codes.whitening.looks.initialize(3 * torch.randn(9, 2))
+    f, dynamic = codes.encode(x, None)
+    assert not torch.allclose(dynamic, codes.flow.encode(x, f))
+    assert_close(codes.decode(f, dynamic, None), x)
+    again, logdet = codes.with_logdet(x, f, None)
+    jacobian = torch.autograd.functional.jacobian(lambda x: codes.with_logdet(x, f, None)[0], x)
+    assert_close((again, logdet.sum()), (dynamic, jacobian.view(12, 12).slogdet()[1]))
+
+
+def test_whitening_takes_out_each_looks_mean_and_spread():
+    looks = 100 * torch.eye(2).repeat(64, 1)
+    codes = torch.tensor([0.3, 0.1]).repeat(64)[:, None, None] * (torch.randn(128, 8, 2) + 2)
+    whitening = Whitening(2, 2, placed=0)
+    whitening.looks.initialize(looks)
+    joined = torch.cat([codes, looks[:, None].expand(-1, 8, -1)], 2)
+    optimizer = torch.optim.Adam(whitening.parameters(), 3e-3)
+    for _ in range(150):
+        optimizer.zero_grad()
+        whitening.loss(joined, None, progress=0, generator=None).total.backward()
+        optimizer.step()
+    scale, mean = torch.std_mean(whitening.encode(codes, looks, None).view(64, 2, 8, 2), (0, 2))
+    assert mean.abs().max() < 0.1 and (scale - 1).abs().max() < 0.1
 
 
 def fitted_perspective(frames):

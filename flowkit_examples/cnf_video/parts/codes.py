@@ -15,6 +15,7 @@ from flowkit_examples.cnf_video.parts.look import LookEncoder, look_net
 from flowkit_examples.cnf_video.parts.padding import per_frame, time_mean, time_median
 from flowkit_examples.cnf_video.parts.priors import white_log_prob
 from flowkit_examples.cnf_video.parts.rhythm import RhythmPrior
+from flowkit_examples.cnf_video.parts.whitening import Whitening
 from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.training.loop import Loss
 
@@ -31,6 +32,7 @@ class StaticDynamicFlow(nn.Module):
         self.features, self.recipe, self.static_encoder = features, recipe, static_encoder
         self.flow = conditional_flow(features, recipe, placed)
         self.prior = FlowPrior(recipe.static, layers=2)
+        self.whitening = Whitening(features, recipe.static, placed) if recipe.whiten else None
 
     def posterior(self, x: Tensor, lengths: Tensor | None) -> Distribution:
         """q(f | x), a diagonal Gaussian."""
@@ -46,10 +48,24 @@ class StaticDynamicFlow(nn.Module):
 
     def encode(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         static = self.posterior(x, lengths).mean
-        return static, self.flow.encode(x, static, lengths=lengths)
+        dynamic = self.flow.encode(x, static, lengths=lengths)
+        return static, self.whitening.encode(
+            dynamic, static, lengths
+        ) if self.whitening else dynamic
 
     def decode(self, static: Tensor, dynamic: Tensor, lengths: Tensor | None) -> Tensor:
+        dynamic = self.whitening.decode(dynamic, static, lengths) if self.whitening else dynamic
         return self.flow.decode(dynamic, static, lengths=lengths)
+
+    def with_logdet(
+        self, x: Tensor, static: Tensor, lengths: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """λ given f, and each frame's log-determinant."""
+        dynamic, logdet, _ = self.flow.transform.forward_frames(x, static, lengths=lengths)
+        if not self.whitening:
+            return dynamic, logdet
+        white, further = self.whitening(dynamic, static)
+        return white, logdet + further
 
     def bound(self, x: Tensor, lengths: Tensor | None, generator: torch.Generator) -> Tensor:
         """A true ELBO of the noisy latents, ``(B,)``, from one sample of the posterior."""
