@@ -10,7 +10,7 @@ DRAWN = {"s-dsprites": "sprites", "c-dsprites": "sprites", "lpc": "characters"}
 SEEDS = (0, 1, 2)
 BASELINES = {"dsvae": "DSVAE", "c-dsvae": "C-DSVAE", "spyl": "SPYL"}
 # What a baseline's published static and dynamic KL weights are multiplied by.
-WEIGHTS = ((1, 1), (0.2, 3), (0.2, 10))
+WEIGHTS = ((1, 1), (0.2, 3), (0.2, 10), (0.2, 1), (1, 3), (1, 10))
 
 
 def preset(data: str) -> dict[str, str]:

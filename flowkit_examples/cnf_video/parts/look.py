@@ -13,8 +13,9 @@ from flowkit_examples.training.networks import mlp
 CANDIDATES = 16
 """A frame is paired with the least like it of this many."""
 
-_TEMPERATURE = 0.5
-_NOISE = 0.3  # On the latents, so that a clip cannot be known by a detail.
+_TEMPERATURE = 0.4
+# On the latents, so that a clip cannot be known by a detail. More hides a person's build.
+_NOISE = 0.05
 
 
 def look_net(features: int, outputs: int, placed: int) -> nn.Sequential:
