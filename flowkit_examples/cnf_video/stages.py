@@ -126,7 +126,7 @@ def _train_whitening(codes: StaticDynamicFlow, latents: Latents, steps: int, run
         return torch.cat([dynamic, static[:, None].expand(-1, x.shape[1], -1)], 2)
 
     latents = latents.mapped(joined)
-    codes.whitening.looks.initialize(latents.fitted.values[:, codes.features :])
+    codes.whitening.requires_grad_().looks.initialize(latents.fitted.values[:, codes.features :])
     _fit(codes.whitening, latents, _whole, _sequence_stage("whitening", steps, latents, run), run)
 
 

@@ -12,7 +12,7 @@ from flowkit_examples.training import loop
 VIDEO = ["video", "--size", "8", "--frames", "3", "--autoencoder-steps", "2", "--hidden", "8"]
 RUNS = [
     VIDEO,
-    *([*VIDEO, "--preset", name] for name in ("characters", "paper")),
+    *([*VIDEO, "--preset", name] for name in ("sprites", "characters", "paper")),
     *([*VIDEO, "--model", name] for name in ("dsvae", "c-dsvae", "spyl")),
     ["vitae"],
     ["vitae", "--preset", "paper"],
@@ -47,6 +47,10 @@ def test_every_loss_runs_on_tensors_that_have_no_values(monkeypatch, tmp_path, w
                 patch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
                 patch.setattr(torch, "is_autocast_enabled", lambda *_: False)
                 model.loss(*batch, progress=0.9, generator=torch.Generator()).total.backward()
+            # Under torchrun, a step would wait for ever for the gradient of an unused weight.
+            assert not [
+                n for n, p in model.named_parameters() if p.requires_grad and p.grad is None
+            ]
             checked.append(self.stage.name)
         return step(self, number, indices, stop)
 

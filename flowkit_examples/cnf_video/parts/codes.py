@@ -32,7 +32,9 @@ class StaticDynamicFlow(nn.Module):
         self.features, self.recipe, self.static_encoder = features, recipe, static_encoder
         self.flow = conditional_flow(features, recipe, placed)
         self.prior = FlowPrior(recipe.static, layers=2)
-        self.whitening = Whitening(features, recipe.static, placed) if recipe.whiten else None
+        self.whitening: Whitening | None = None
+        if recipe.whiten:  # It has a stage of its own, after this model's.
+            self.whitening = Whitening(features, recipe.static, placed).requires_grad_(False)
 
     def posterior(self, x: Tensor, lengths: Tensor | None) -> Distribution:
         """q(f | x), a diagonal Gaussian."""
