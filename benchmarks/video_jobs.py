@@ -11,6 +11,8 @@ SEEDS = (0, 1, 2)
 BASELINES = {"dsvae": "DSVAE", "c-dsvae": "C-DSVAE", "spyl": "SPYL"}
 # What a baseline's published static and dynamic KL weights are multiplied by.
 WEIGHTS = ((1, 1), (0.2, 3), (0.2, 10), (0.2, 1), (1, 3), (1, 10))
+# How many of them are tried on each recording. A drawn set has two.
+TRIED = {"digits": 6, "depth": 6, "skeletons": 4}
 
 
 def preset(data: str) -> dict[str, str]:
@@ -35,7 +37,7 @@ def trials(data: str, model: str) -> list[Job]:
             flags | {"model": model, "static_kl": static, "dynamic_kl": dynamic},
             tuning=True,
         )
-        for static, dynamic in (WEIGHTS if data in RECORDINGS else WEIGHTS[:2])
+        for static, dynamic in (WEIGHTS[: TRIED.get(data, 2)])
     ]
 
 
