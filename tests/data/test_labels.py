@@ -110,7 +110,7 @@ def test_folders_name_classes():
     assert read_classes("folders", ["a/b/c.png", "d/e.npy[0]"]) == ["a", "d"]
     assert read_labels("folders", ["10/a", "9/a", "10/b"])["folder"].tolist() == [1, 0, 1]
     for loose in ("b.png", "b.csv[x/y]"):
-        with pytest.raises(InputError, match="in a folder that names its class"):
+        with pytest.raises(InputError, match="inside a folder that names its class"):
             read_labels("folders", ["a/a.png", loose])
 
 
