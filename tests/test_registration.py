@@ -76,7 +76,9 @@ def test_a_mask_hides_whatever_is_under_it():
     moving, fixed, flow = pair((100,))
     mask = (torch.arange(100) // 10 != 4).view(1, 1, -1)
     t = register(moving, torch.where(mask, fixed, torch.tensor([[[math.nan]], [[9]]])), mask=mask)
-    assert_close(*displacement(t, (100,)))
+    # Each row meets itself, since some CPUs round a matrix product's rows differently.
+    clean = register(moving, fixed.expand(2, -1, -1), mask=mask)
+    assert_close(displacement(t, (100,)), displacement(clean, (100,)), atol=0, rtol=0)
     assert (error(t, flow) < 0.3).all()
 
 

@@ -31,8 +31,9 @@ def register(
     """The transform t for which ``warp(moving, t)`` matches ``fixed``.
 
     It is an affine map and a chain of CPAB maps, found from coarse to fine, so it never folds and
-    ``t.inv`` is exact. Each pair of a batch is solved apart from the others. No gradient reaches
-    the images, nothing is random, and it works under ``no_grad`` and ``inference_mode``.
+    ``t.inv`` is exact. Each pair of a batch is solved apart from the others, though rounding can
+    differ with its place in the batch. No gradient reaches the images, nothing is random, and it
+    works under ``no_grad`` and ``inference_mode``.
 
     Args:
         moving: ``(B, C, L)``, ``(B, C, H, W)`` or ``(B, C, D, H, W)``, in any units.
