@@ -24,7 +24,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 try:
     importlib.import_module("flowkit.spatial._cpab.fused")
-except ImportError:  # Triton is missing, or is that of an older PyTorch.
+except ImportError:  # Triton is missing.
     collect_ignore_glob = ["*/fused*.py", "*/build_for_hopper.py", "*/test_triton.py"]
 
 

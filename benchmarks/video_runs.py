@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import pages
 from benchmarks.video_scores import prior_scores, track_scores
-from benchmarks.video_sets import RUNS, judge_of, prepared
+from benchmarks.video_sets import DEVICE, RUNS, judge_of, prepared
 from flowkit_examples import files
 from flowkit_examples.cnf_video.codecs import base
 from flowkit_examples.cnf_video.data import spread
@@ -53,7 +53,7 @@ class Job:
         if not self.is_stored():
             print(self.data, self.name, flush=True)
             scores = json.loads(json.dumps(self.scores()), parse_float=lambda x: round(float(x), 4))
-            pages.store(self._result(), self.flags, scores)
+            pages.store(self._result(), self.flags | {"device": DEVICE}, scores)
         return self.stored()
 
     def trained(self) -> VideoModel:
@@ -61,7 +61,7 @@ class Job:
         out = RUNS / self.data / self.name.removesuffix("-validation")
         if "groups" in self.flags:
             data.groups = next(iter(data.factors.values()))
-        options = Train(out=out, resume=out.exists(), **self.flags)
+        options = Train(out=out, resume=out.exists(), device=DEVICE, **self.flags)
         recipe = dataclasses.replace(options.recipe(data.kind), retoucher_steps=0)
         if recipe.codec.name == "vectors":  # These tables are of the flow's own swaps.
             recipe = dataclasses.replace(recipe, codec=base.Settings())
@@ -77,7 +77,7 @@ class Job:
             if model.motion_prior and not self.whole:
                 model.motion_prior = WhitePrior()
             fit_codes(model, _LATENTS[key], run)
-        return model.eval()
+        return model.cpu().eval()
 
     def scores(self) -> Scores:
         model, data = self.trained(), prepared(self.data)
@@ -100,7 +100,7 @@ class Job:
 def _codec(name: str, config: ModelConfig) -> tuple[Path, dict[str, Any]]:
     """The folder and weights of a codec that every job with the same recipe for it shares."""
     out = RUNS / name / f"codec-{files.checksum(repr(config.recipe.codec).encode()):08x}"
-    with training_run(Train(out=out, resume=out.exists()), APPLICATION) as run:
+    with training_run(Train(out=out, resume=out.exists(), device=DEVICE), APPLICATION) as run:
         run.write_config(model={}, data=prepared(name).facts())
         model = VideoModel(config)
         model.codec.fit(prepared(name), run)

@@ -17,6 +17,7 @@ from flowkit_examples.data.split import Split
 RUNS = Path("runs", "video-benchmarks")
 RECORDINGS = ("digits", "skeletons", "depth")
 SPRITES = ("s-dsprites", "c-dsprites", "lpc")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 _MHAD_STRIDE = 4
 
@@ -37,7 +38,7 @@ def prepared(name: str) -> Dataset:
 
 @cache
 def judge_of(name: str) -> Judge:
-    return judge_for(prepared(name), STEPS, RUNS / name, "cpu")
+    return judge_for(prepared(name), STEPS, RUNS / name, DEVICE)
 
 
 def _open(name: str) -> tuple[Dataset, Tensor]:

@@ -100,7 +100,7 @@ for _ in range(2):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(0, "its points differ"), (2, "gradients in theta differ"), (None, "Triton 3.7 or later")],
+    [(0, "its points differ"), (2, "gradients in theta differ"), (None, "needs Triton")],
 )
 def test_auto_warns_once_and_falls_back_if_they_fail_it(as_if_cuda, monkeypatch, fault, message):
     def spoiled(function, first):
@@ -113,7 +113,7 @@ def test_auto_warns_once_and_falls_back_if_they_fail_it(as_if_cuda, monkeypatch,
     monkeypatch.setattr(f"{FUSED}.flow", spoiled(compiled.flow, 0))
     monkeypatch.setattr(f"{FUSED}.pull_back", spoiled(compiled.pull_back, 2))
     if fault is None:
-        monkeypatch.setattr("triton.__version__", "3.6.0")
+        monkeypatch.setitem(sys.modules, "triton", None)
         monkeypatch.delitem(sys.modules, FUSED)
         monkeypatch.delattr(FUSED)
     inputs = draw(CPAB((3,)), 0)

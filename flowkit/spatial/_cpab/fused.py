@@ -16,10 +16,6 @@ except ImportError as error:
     raise ImportError(
         "the fused kernel needs Triton, which comes with the CUDA builds of PyTorch for Linux"
     ) from error
-if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7):
-    raise ImportError(
-        f"the fused kernel needs Triton 3.7 or later, got {triton.__version__}; upgrade PyTorch"
-    )
 
 from flowkit.spatial._cpab import fused_kernel
 

@@ -2,6 +2,8 @@
 
 It takes the same steps as ``kernel``, which explains them, in the tensors' own precision. A vector
 is a tuple with a value for each lane, and a matrix is a tuple of rows, so all stay in registers.
+Triton 3.6 tells a function's instances apart by how many values they take, whatever their nesting.
+So there is no product of two matrices, in which 2×3 by 3×2 would be mistaken for 3×2 by 2×3.
 
 The forward pass stores nothing. Walking back from a path's end would lose the path wherever the
 field squeezes, so the backward pass traces it again from its start, onto a ring that keeps its last
@@ -14,7 +16,7 @@ few pieces. A longer path is traced once more for each ringful.
 
 # Triton reads annotations as code, so only its constants have them, and it joins tuples with +.
 # mypy: ignore-errors
-# ruff: noqa: RUF005
+# ruff: noqa: RUF005, SIM108
 
 import math
 
@@ -40,17 +42,14 @@ def _gather(pointer, rows: tl.constexpr, columns: tl.constexpr):
 
 
 @triton.jit
-def _product(a, b):
-    matrix = ()
-    for i in tl.static_range(len(a)):
-        row = ()
-        for j in tl.static_range(len(b[0])):
-            total = a[i][0] * b[0][j]
-            for k in tl.static_range(1, len(b)):
-                total += a[i][k] * b[k][j]
-            row += (total,)
-        matrix += (row,)
-    return matrix
+def _times(vector, matrix):
+    row = ()
+    for j in tl.static_range(len(matrix[0])):
+        total = vector[0] * matrix[0][j]
+        for k in tl.static_range(1, len(matrix)):
+            total += vector[k] * matrix[k][j]
+        row += (total,)
+    return row
 
 
 @triton.jit
@@ -103,7 +102,7 @@ def _start(mesh, velocities, points, inside, NDIM: tl.constexpr):
         box += 2 * (inner[1] > inner[2]).to(tl.int32) + 4 * (inner[0] > inner[2]).to(tl.int32)
     simplex = tl.load(mesh[3] + 4 + box)
     table, w = mesh[0] + 32 * simplex, ()
-    linear = _product((x,), _gather(table, NDIM, NDIM + 1))[0]
+    linear = _times(x, _gather(table, NDIM, NDIM + 1))
     for k in tl.static_range(NDIM + 1):
         w += (tl.maximum(linear[k] + tl.load(table + (12 + k)), 0.0),)
     return x, simplex, w, tl.where(good, inside.to(x[0].dtype), float("nan"))
@@ -128,7 +127,11 @@ def _field(mesh, velocities, simplex, w):
             v += (tl.load(velocities + vertex * (len(w) - 1) + axis, vertex < vertices, 0.0),)
         at_vertices += (v,)
     slopes = _gather(mesh[0] + 32 * simplex, len(w) - 1, len(w))
-    generator, a = _product(at_vertices, slopes), _product(slopes, at_vertices)
+    generator, a = (), ()
+    for k in tl.static_range(len(w)):
+        generator += (_times(at_vertices[k], slopes),)
+    for axis in tl.static_range(len(slopes)):
+        a += (_times(slopes[axis], at_vertices),)
     if len(a) == 1:
         cubic = (a[0][0],)
     elif len(a) == 2:
@@ -141,7 +144,7 @@ def _field(mesh, velocities, simplex, w):
         cubic = (a[0][0] + a[1][1] + a[2][2], minors, a[0][0] * x + a[0][1] * y + a[0][2] * z)
     jet = (w,)
     for k in tl.static_range(3):
-        jet += _product((jet[k],), generator)
+        jet += (_times(jet[k], generator),)
     return slopes, a, cubic, jet
 
 
@@ -223,7 +226,7 @@ def _trace(
         step = _safe_step(jet, radius, tl.minimum(time_left, piece_left), SLACK)
         step = tl.where(going, step, 0.0)
         remainder, _ = _series(cubic, step, TERMS, False)
-        change = _product((remainder,), jet[1 : len(w)])[0]
+        change = _times(remainder, jet[1 : len(w)])
         w, steps = _choose(going, _plus(w, 1.0, change), w), steps + 1
         logdet, elapsed, time_left = logdet + step * cubic[0], elapsed + step, time_left - step
         too_strong = ~(radius < STEPS) | ((steps >= STEPS) & (time_left > 0))
@@ -243,7 +246,7 @@ def _trace(
 
         links = mesh[1] + 12 * simplex + wall
         hop = _gather(mesh[2] + 16 * tl.load(links + 8), len(w), len(w))
-        w = _choose(crossed, _product((w,), hop)[0], w)
+        w = _choose(crossed, _times(w, hop), w)
         simplex = tl.where(crossed, tl.load(links + 4), simplex)
         turned = going & (crossed | (step >= piece_left) | (time_left <= 0))
         pieces, elapsed = pieces + turned.to(tl.int32), tl.where(turned, 0.0, elapsed)
@@ -306,8 +309,8 @@ def _piece_back(
     if len(g) < 3:
         last = jet[len(g) + 1]
     else:
-        last = _product(((cubic[2], -cubic[1], cubic[0]),), jet[1:])[0]
-    w1 = _plus(jet[1], 1.0, _product((remainder,), jet[2 : len(g) + 1] + (last,))[0])
+        last = _times((cubic[2], -cubic[1], cubic[0]), jet[1:])
+    w1 = _plus(jet[1], 1.0, _times(remainder, jet[2 : len(g) + 1] + (last,)))
     fastest = tl.abs(w1[0])
     for k in tl.static_range(1, len(w1)):
         fastest = tl.maximum(fastest, tl.abs(w1[k]))
@@ -319,17 +322,17 @@ def _piece_back(
 
     pulled = (g,)
     for k in tl.static_range(len(g)):
-        pulled += _product((pulled[k],), linear)
+        pulled += (_times(pulled[k], linear),)
     # These are the gradients in v, Av and so on, as in ``kernel._to_vertices``.
-    own, top = _product((remainder, quotient), pulled[: len(g)])
+    own, top = _times(remainder, pulled[: len(g)]), _times(quotient, pulled[: len(g)])
     by = (top,)
     for k in tl.static_range(len(g) - 1):
-        part = _plus(_product((by[0],), linear)[0], remainder[len(g) - 1 - k], g)
+        part = _plus(_times(by[0], linear), remainder[len(g) - 1 - k], g)
         by = (_plus(part, cubic[k] * (k * 2 - 1), top),) + by
-    moving, shares = _product(_transposed(jet[: len(w1)]), (own,) + by), ()
+    jets, shares = _transposed(jet[: len(w1)]), ()
     for k in tl.static_range(len(w1)):
-        shares += (_plus(moving[k], weight * duration, by_vertex[k]),)
-    return _plus(g, 1.0, _product((remainder,), pulled[1:])[0]), shares
+        shares += (_plus(_times(jets[k], (own,) + by), weight * duration, by_vertex[k]),)
+    return _plus(g, 1.0, _times(remainder, pulled[1:])), shares
 
 
 @triton.jit
