@@ -3,13 +3,15 @@
 from pathlib import Path
 
 import numpy as np
-import scipy.io.wavfile
+import soundfile
 from torch import Tensor
 
 from flowkit_examples import files
+from flowkit_examples.cnf_video.carry.footage import to_bytes
 from flowkit_examples.data.listing import suffix
 from flowkit_examples.data.read.audio import RATE, sound_of
 from flowkit_examples.data.read.kinds import Kind
+from flowkit_examples.training.animation import NOTICE, write_animation
 
 SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "video": (".npy",),
@@ -41,13 +43,18 @@ def write_clip(
         numbers = values.astype(str).tolist()
         rows = zip(*(column[1:] for column in beside), numbers, strict=True)
         files.write_csv(path, [*header, *([*cells, *row] for *cells, row in rows)])
-        return
-    with files.atomic(path) as partial, partial.open("wb") as file:
-        if suffix(path) == ".wav":
-            samples = sound_of(values)
-            samples /= max(np.abs(samples).max(), 1.0)
-            scipy.io.wavfile.write(file, RATE, np.rint(32767 * samples).astype(np.int16))
-        elif values.ndim == 4:
-            np.save(file, np.rint(255 * values).astype(np.uint8).transpose(0, 2, 3, 1))
-        else:
+    elif suffix(path) == ".wav":
+        write_sound(path, sound_of(values), RATE)
+    elif values.ndim == 4:
+        write_animation(path, enumerate(map(to_bytes, clip), 1))
+    else:
+        with files.atomic(path) as partial, partial.open("wb") as file:
             np.save(file, values.reshape(len(values), *(step_shape or values.shape[1:])))
+
+
+def write_sound(path: Path, samples: np.ndarray, rate: int, comment: str = NOTICE) -> Path:
+    """Write mono samples in 16 bits, made quieter if they would clip."""
+    with files.atomic(path) as partial, soundfile.SoundFile(partial, "w", rate, 1) as file:
+        file.comment = comment
+        file.write(samples / max(np.abs(samples).max(), 1.0))
+    return path

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import scipy.io.wavfile
+import soundfile
 import torch
 from torch.testing import assert_close
 
@@ -178,6 +179,10 @@ def test_a_swapped_sound_is_as_long_as_its_motion(tmp_path):
     donors = ["--static", data / "1.wav", "--dynamic", data / "3.wav"]
     command("swap", tmp_path / "run", *donors, "--out", tmp_path / "swap.wav")
     assert read_spectrograms(tmp_path / "swap.wav").lengths == read_spectrograms(donors[3]).lengths
+    command("sample", tmp_path / "run", "--out", tmp_path / "sample.wav")
+    for name in "swap.wav", "sample.wav":
+        with soundfile.SoundFile(tmp_path / name) as file:
+            assert "Generated" in file.comment
 
 
 def test_wide_video_stays_wide_and_its_autoencoder_can_be_reused(tmp_path, capsys):

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from flowkit_examples.cnf_video.data import Dataset
-from flowkit_examples.cnf_video.signals import swap_sounds, write_sound
+from flowkit_examples.cnf_video.export import write_sound
+from flowkit_examples.cnf_video.signals import swap_sounds
 from flowkit_examples.data import Clips
 from flowkit_examples.data.listing import suffix
 from flowkit_examples.data.read.audio import read_audio
