@@ -82,9 +82,7 @@ def _no_speech(where: str) -> InputError:
 
 
 def _sound_files(folder: listing.PathLike) -> list[Path]:
-    root, names = listing.list_files(folder, listing.SOUNDS)
-    if not names:
-        raise listing.nothing_found(folder, "sounds", listing.SOUNDS)
+    root, names = listing.list_files(folder, "sounds", listing.SOUNDS)
     return [root / name for name in names]
 
 

@@ -1,17 +1,26 @@
 """Telling a file that cannot be read from a sound one, and saying why in one line."""
 
+import logging
 import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import av
 
 from flowkit_examples.errors import InputError
+
+T = TypeVar("T")
+
+CUT_SHORT = "the file is cut short, or a part of it is missing"
+
+logger = logging.getLogger(__name__)
 
 
 class Damaged(Exception):
@@ -32,27 +41,52 @@ def reason(error: BaseException) -> str:
 
 
 @contextmanager
-def on_damage(act: Callable[[str], object]) -> Iterator[None]:
-    """Give ``act`` the reason, if the block meets a damaged file."""
+def reading(path: Path) -> Iterator[None]:
+    """Report damage to a file that is read by itself."""
     try:
         yield
     except InputError:
         raise
     except DECODING_ERRORS as error:
-        act(reason(error))
+        raise InputError(f"cannot read {path} ({reason(error)}); replace it") from error
 
 
-def reading(path: Path) -> AbstractContextManager[None]:
-    """Report damage to a file that is read outside the cache."""
+@dataclass
+class Findings:
+    """What the user should be told about the files of a set, by their names."""
 
-    def report(why: str) -> None:
-        raise InputError(f"cannot read {path} ({why}); replace it")
+    damage: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
 
-    return on_damage(report)
+    def gather(self, names: Iterable[str], read: Callable[[str], T]) -> dict[str, T]:
+        """Read each file, but for those that prove to be damaged."""
+        results = {}
+        for name in names:
+            try:
+                results[name] = read(name)
+            except InputError:
+                raise
+            except DECODING_ERRORS as error:
+                self.damage[name] = reason(error)
+        return results
 
+    def check(self, root: Path, names: Collection[str], skip_damaged: bool) -> None:
+        others = len(self.damage) < len(names)
+        if self.damage and not (skip_damaged and others):
+            named = [f"{root / name} ({why})" for name, why in self.damage.items()]
+            them = "it" if len(named) == 1 else "them"
+            remedy = f"replace {them}" + f", or pass --skip-damaged to leave {them} out" * others
+            raise InputError(f"cannot read {_first(named, 10)}; {remedy}".replace("\n", r"\n"))
 
-def cut_short() -> Damaged:
-    return Damaged("the file is cut short, or a part of it is missing")
+    def report(self, root: Path, names: Collection[str], skip_damaged: bool) -> None:
+        self.check(root, names, skip_damaged)
+        for name, why in self.damage.items():
+            logger.warning("skipped %s (%s)", root / name, why)
+        alike = defaultdict(list)
+        for name, note in self.notes.items():
+            alike[note].append(str(root / name))
+        for note, paths in alike.items():
+            logger.warning("%s: %s", _first(paths, 1), note)
 
 
 def check_start(file: IO[bytes]) -> bytes:
@@ -72,3 +106,7 @@ def unrecognised(file: IO[bytes], what: str, suffixes: Collection[str]) -> Damag
     if Path(file.name).suffix.lower() in suffixes:
         return Damaged(f"not {what}, or its header is damaged")
     return Damaged(f"not supported as {what}; these are: {' '.join(suffixes)}")
+
+
+def _first(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -1,34 +1,30 @@
-"""The most that the readers accept. Each limit is checked on a file's header."""
+"""The most that the readers accept. Each limit is checked before the values are read."""
+
+from dataclasses import dataclass
 
 from flowkit_examples.errors import InputError
 
-MAX_PIXELS = 2**28
-"""Pixels of one stored picture: more than a 200-megapixel photograph has."""
 
-MAX_FRAMES = 10_000_000
-"""Frames or time steps of one recording: 92 hours at 30 frames a second."""
+@dataclass
+class Limit:
+    most: int
+    unit: str
+    remedy: str = "split or thin the table"
 
-MAX_FEATURES = 65_536
-"""Numbers in one time step of a sequence of vectors."""
-
-MAX_SIDE = 4096
-"""Height and width of the frames that a reader returns."""
-
-MIN_FPS, MAX_FPS = 0.002, 1000
-"""Frames a second. A GIF cannot show a frame for longer than 655 seconds."""
+    def check(self, path: object, count: int) -> None:
+        if count > self.most:
+            raise InputError(
+                f"{path}: expected at most {self.most:,} {self.unit}, got {count:,}; {self.remedy}"
+            )
 
 
-def check_pixels(name: object, height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise InputError(
-            f"{name}: expected at most {MAX_PIXELS:,} pixels in a picture, "
-            f"got {width} wide by {height} high; scale it down"
-        )
+PIXELS = Limit(2**28, "pixels in a picture", "scale it down")
+SIDE = Limit(4096, "pixels a side", "pass --size to scale them down")
+FRAMES = Limit(10_000_000, "frames in a recording", "cut it into parts or lower --fps")
+FEATURES = Limit(65_536, "numbers in a time step", "name its axes with --layout")
+BYTES = Limit(256 * 2**20, "bytes once unpacked")
+ROWS = Limit(5_000_000, "rows")
+COLUMNS = Limit(100_000, "columns")
+CELLS = Limit(30_000_000, "cells")
 
-
-def check_frames(name: object, frames: int) -> None:
-    if frames > MAX_FRAMES:
-        raise InputError(
-            f"{name}: expected at most {MAX_FRAMES:,} frames in a recording, got {frames:,}; "
-            "cut it into parts or lower --fps"
-        )
+MIN_FPS, MAX_FPS = 0.002, 1000  # A GIF cannot show a frame for longer than 655 seconds.

@@ -26,7 +26,6 @@ SOUNDS = (".wav", ".flac", ".w64", ".rf64", ".aif", ".aiff", ".mp3", ".ogg", ".o
 TABLES = (".csv", ".tsv", ".ts", ".arff")
 
 NOTES = (".md", ".json", ".xml", ".yaml", ".yml", ".ini", ".db")
-_LABELS = (".csv", ".tsv", ".txt")
 
 PathLike = str | os.PathLike[str]
 
@@ -58,15 +57,15 @@ def listed(path: PathLike) -> Listing:
     return Listing(path, path.parent, [path.name])
 
 
-def list_files(path: PathLike, suffixes: Collection[str]) -> tuple[Path, list[str]]:
+def list_files(path: PathLike, what: str, suffixes: Collection[str]) -> tuple[Path, list[str]]:
     """A folder, and the files under it with these suffixes. A warning counts the others."""
     listing = listed(path)
-    if names := listing.having(suffixes):
-        # Notes are never data, and nor is text unless tables are wanted.
-        passed = {*suffixes, *NOTES, *(() if ".csv" in suffixes else _LABELS)}
-        others = [name for name in listing.names if suffix(name) not in passed]
-        if listing.root == listing.path:
-            left_out(listing.root, others, f"only {' '.join(suffixes)} are supported here")
+    if not (names := listing.having(suffixes)):
+        raise nothing_found(listing, what, suffixes)
+    passed = {*suffixes, *NOTES, ".csv", ".tsv", ".txt"}  # Tables beside these are their labels.
+    others = [name for name in listing.names if suffix(name) not in passed]
+    if listing.root == listing.path:
+        left_out(listing.root, others, f"only {' '.join(suffixes)} are supported here")
     return listing.root, names
 
 
@@ -75,8 +74,7 @@ def left_out(root: Path, names: Sequence[str], why: str) -> None:
         logger.warning("%s: left out %s; %s", root, _counted(names), why)
 
 
-def nothing_found(path: PathLike, what: str, suffixes: Collection[str]) -> InputError:
-    listing = listed(path)
+def nothing_found(listing: Listing, what: str, suffixes: Collection[str]) -> InputError:
     found = f"only {_counted(listing.names)}; convert them" if listing.names else "none"
     return InputError(f"expected {what} in {listing.path} ({' '.join(suffixes)}), found {found}")
 
@@ -115,15 +113,6 @@ def existing(path: PathLike) -> Path:
         raise InputError(f"cannot open {path}: {error.strerror}") from error
     remedy = "download it first" if "://" in os.fspath(path) else "check the path"
     raise InputError(f"expected a file or folder at {os.fspath(path)!r}, found none; {remedy}")
-
-
-def stamp(path: Path) -> str:
-    """Text that changes whenever the file does, even if a copy kept its size and date."""
-    try:
-        status = path.stat()
-    except OSError:
-        return "missing"
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:

@@ -3,8 +3,7 @@
 import hashlib
 import statistics
 import zlib
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import overload
@@ -14,20 +13,19 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from flowkit_examples.data.cache import Entry, Index
+from flowkit_examples.data.cache import Entry
+from flowkit_examples.data.read.framing import Box
 from flowkit_examples.errors import InputError
-
-Box = tuple[float, float, float, float]
 
 
 class _Items(Sequence[Tensor]):
     def __init__(self, entry: Entry) -> None:
-        self._frames = entry.frames
+        self._entry, self._frames = entry, entry.frames
         self.names: list[str] = []
         self.shape: tuple[int, ...] = entry.frames.shape[1:]
-        self.skipped = list(entry.contents.damage)
-        self.whites: dict[str, float] = entry.contents.plan.get("whites", {})
-        self.checksum = _with_sizes(entry.contents.checksum, self.shape)
+        self.skipped = list(entry.findings.damage)
+        self.whites: dict[str, float] = entry.plan.get("whites", {})
+        self.checksum = _with_sizes(entry.checksum, self.shape)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -71,15 +69,14 @@ class Images(_Items):
         (['a.npy[0]', 'a.npy[1]'], (3, 16, 16), (0, 0, 32, 32))
     """
 
-    def __init__(
-        self, entry: Entry, files: list[str], decode: Callable[[str, int], tuple[np.ndarray, Box]]
-    ) -> None:
+    def __init__(self, entry: Entry, decode: Callable[[str, int], tuple[np.ndarray, Box]]) -> None:
         super().__init__(entry)
-        for source, length in _recordings(entry.contents, files):
-            self.names += [source] if length == 1 else (f"{source}[{i}]" for i in range(length))
-        self._files, self._decode = files, decode
-        starts = np.cumsum([0, *entry.contents.lengths])
-        self._firsts = starts[np.cumsum([0, *entry.contents.counts])]
+        self._decode, self._files, self._firsts = decode, list[str](), dict[str, int]()
+        for file, suffix, _, rows in entry.recordings:
+            name, count = file + suffix, rows.stop - rows.start
+            self.names += [name] if count == 1 else (f"{name}[{i}]" for i in range(count))
+            self._files += [file] * count
+            self._firsts.setdefault(file, rows.start)
 
     @cached_property
     def contents(self) -> list[int]:
@@ -93,8 +90,8 @@ class Images(_Items):
             The uint8 ``(C, H, W)`` picture, and the left, top, right and bottom edge of the part of
             it that ``self[index]`` shows, in pixels. Where bars were added, they lie outside it.
         """
-        file = bisect_right(self._firsts, row := range(len(self))[index]) - 1
-        picture, box = self._decode(self._files[file], row - int(self._firsts[file]))
+        file = self._files[row := range(len(self))[index]]
+        picture, box = self._decode(file, row - self._firsts[file])
         return torch.from_numpy(picture), box
 
     def frames(self, indices: ArrayLike) -> Tensor:
@@ -132,18 +129,18 @@ class Clips(_Items):
         ['a.npy[0][0:4]', 'a.npy[0][4:8]']
     """
 
-    def __init__(self, entry: Entry, files: Sequence[str], frames: int | None) -> None:
+    def __init__(self, entry: Entry, frames: int | None) -> None:
         super().__init__(entry)
-        self._entry, self._files = entry, files
-        rates = [rate for rate in entry.contents.rates if rate]
+        rates = [recording.rate for recording in entry.recordings if recording.rate]
         self.fps = statistics.median_low(rates) if rates else None
-        self.step_shape = tuple(entry.contents.plan.get("step_shape", self.shape))
-        self.columns: list[str] = entry.contents.plan.get("columns", [])
+        self.step_shape = tuple(entry.plan.get("step_shape", self.shape))
+        self.columns: list[str] = entry.plan.get("columns", [])
         self.sources: list[str] = []
         self.starts: list[int] = []
         self.lengths: list[int] = []
-        rows, row = [], 0
-        for source, total in _recordings(entry.contents, files):
+        rows = []
+        for file, suffix, _, own in entry.recordings:
+            source, total = file + suffix, own.stop - own.start
             length = min(frames or total, total)
             for start in range(0, total - length + 1, length):
                 whole = length == total
@@ -151,8 +148,7 @@ class Clips(_Items):
                 self.sources.append(source)
                 self.starts.append(start)
                 self.lengths.append(length)
-                rows.append(row + start)
-            row += total
+                rows.append(own.start + start)
         self.checksum = _with_sizes(self.checksum, [*rows, *self.lengths])
         self._first_rows = np.array(rows)
         self._first_indices = np.cumsum([0, *self.lengths])
@@ -160,8 +156,7 @@ class Clips(_Items):
     @cached_property
     def contents(self) -> list[int]:
         """A number for each clip that only the same part of a copy of its recording shares."""
-        digests = map(_digest, self._entry.recordings())
-        whole = dict(zip(dict.fromkeys(self.sources), digests, strict=True))
+        whole = {r.file + r.suffix: _digest(self._frames[r.rows]) for r in self._entry.recordings}
         return [whole[s] + start for s, start in zip(self.sources, self.starts, strict=True)]
 
     def frames(self, indices: ArrayLike) -> Tensor:
@@ -178,7 +173,7 @@ class Clips(_Items):
     def cut(self, frames: int | None) -> "Clips":
         """The same recordings in clips of another length, or whole, without reading them again."""
         check_clip_length(frames)
-        return Clips(self._entry, self._files, frames)
+        return Clips(self._entry, frames)
 
     def _rows(self, index: int) -> slice:
         return slice(self._first_rows[index], self._first_rows[index] + self.lengths[index])
@@ -195,9 +190,3 @@ def _digest(values: np.ndarray) -> int:
 
 def _with_sizes(checksum: int, sizes: Sequence[int]) -> int:
     return zlib.crc32(np.array(sizes, "<i8").data, checksum)
-
-
-def _recordings(index: Index, files: Sequence[str]) -> Iterator[tuple[str, int]]:
-    owners = (file for file, count in zip(files, index.counts, strict=True) for _ in range(count))
-    for file, suffix, length in zip(owners, index.suffixes, index.lengths, strict=True):
-        yield file + suffix, length

@@ -7,6 +7,8 @@ import av
 import numpy as np
 import pytest
 
+from flowkit_examples.data import read_frames
+
 CODECS = {".mp4": "libx264", ".mov": "libx264", ".avi": "mpeg4", ".webm": "libvpx", ".mkv": "ffv1"}
 
 
@@ -40,6 +42,10 @@ def counting(count, side=32):
 
 def numbers(clip):
     return ((clip.float().mean((1, 2, 3)) - 20) / 10).round().int().tolist()
+
+
+def read_picture(path):
+    return next(read_frames(path))[-1]
 
 
 def noise(*shape, seed=0):

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from flowkit_examples.data import listing, read_clips, read_images, read_picture
+from flowkit_examples.data import listing, read_clips, read_images
 from flowkit_examples.data.listing import natural_key
 from flowkit_examples.data.read.kinds import kind_of
 from flowkit_examples.errors import InputError
-from tests.data.recordings import counting, numbers, write_video
+from tests.data.recordings import counting, numbers, read_picture, write_video
 
 
 def write_frames(folder, names):
@@ -141,7 +141,7 @@ def test_damaged_files_stop_the_read_or_are_skipped_by_name(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("option", "values"),
     [
-        ("size", [0, -3, 10**6, 2.5, (8, 0), (1, 2, 3), None]),
+        ("size", [0, -3, 10**6, 2.5, (8, 0), (1, 2, 3)]),
         ("frames", [0, -1, 1.5]),
         ("fps", [0, -1, float("nan"), float("inf")]),
         ("crop", ["middle"]),

@@ -5,9 +5,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from flowkit_examples.data import read_clips, read_frames, read_picture
+from flowkit_examples.data import read_clips, read_frames
 from flowkit_examples.errors import InputError
-from tests.data.recordings import counting, distance, noise, quadrants, sweep, write_video
+from tests.data.recordings import (
+    counting,
+    distance,
+    noise,
+    quadrants,
+    read_picture,
+    sweep,
+    write_video,
+)
 
 
 def test_a_video_comes_upright_at_its_own_size_and_times(tmp_path):
@@ -16,7 +24,7 @@ def test_a_video_comes_upright_at_its_own_size_and_times(tmp_path):
 
     stamps = [0, 0.1, 0.2, 0.6]
     path = write_video(tmp_path / "a.mp4", [quadrants()] * 4, times=stamps, prepare=prepare)
-    times, frames = zip(*read_frames(path), strict=True)
+    times, _, frames = zip(*read_frames(path), strict=True)
     assert times == pytest.approx(stamps)
     assert (frames[0].shape, frames[0].dtype) == ((48, 32, 3), np.uint8)
     assert distance(frames[3][::31, ::31], np.rot90(quadrants())[::31, ::31]) <= 3
@@ -25,11 +33,11 @@ def test_a_video_comes_upright_at_its_own_size_and_times(tmp_path):
 def test_a_folder_a_gif_and_a_photograph(tmp_path):
     for i, frame in enumerate(counting(3), 9):
         Image.fromarray(frame[..., 0]).save(tmp_path / f"{i}.png")
-    times, frames = zip(*read_frames(tmp_path, fps=10), strict=True)
+    times, _, frames = zip(*read_frames(tmp_path, fps=10), strict=True)
     assert times == pytest.approx([0, 0.1, 0.2]) and distance(frames, counting(3)) == 0
     first, *rest = map(Image.fromarray, counting(3))
     first.save(tmp_path / "a.gif", save_all=True, append_images=rest, duration=[50, 200, 50])
-    times, frames = zip(*read_frames(tmp_path / "a.gif"), strict=True)
+    times, _, frames = zip(*read_frames(tmp_path / "a.gif"), strict=True)
     assert times == pytest.approx([0, 0.05, 0.25]) and distance(frames, counting(3)) == 0
     (exif := Image.Exif())[0x0112] = 6
     Image.fromarray(noise(8, 12, 3)).save(tmp_path / "b.png", exif=exif)
@@ -48,7 +56,7 @@ def test_two_streams_at_once_leave_no_settings_behind(tmp_path):
         return Image.MAX_IMAGE_PIXELS, av.logging.get_level(), list(warnings.filters)
 
     before = settings()
-    for (_, a), (_, b) in zip(*map(read_frames, sorted(tmp_path.iterdir())), strict=True):
+    for (*_, a), (*_, b) in zip(*map(read_frames, sorted(tmp_path.iterdir())), strict=True):
         assert distance(a, b) <= 1 and settings() == before
     with pytest.raises(InputError, match="expected one recording"):
         read_picture(tmp_path)

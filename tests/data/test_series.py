@@ -457,13 +457,6 @@ def test_an_array_of_several_channels(tmp_path, axes):
     np.testing.assert_array_equal(read_series(tmp_path / "x.npy").values, values)
 
 
-def test_an_array_past_the_limit_is_refused_from_its_header(tmp_path):
-    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, (500_000, 1000))
-    for path in (tmp_path, tmp_path / "x.npy"):
-        with pytest.raises(InputError, match="at most 100,000,000 values in all, got 500,000,000"):
-            read_series(path)
-
-
 def test_a_folder_with_labels(tmp_path):
     (tmp_path / "a 10.csv").write_text(lines("xyz", *DOWN))
     (tmp_path / "a 2.CSV").write_text(lines("xyz", *DOWN[:4]))

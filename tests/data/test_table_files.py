@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from flowkit_examples.data import limits
 from flowkit_examples.data.flags import TableFlags
-from flowkit_examples.data.read import delimited
 from flowkit_examples.data.read.kinds import kind_of
 from flowkit_examples.data.read.labels import read_classes
 from flowkit_examples.data.read.series import read_series
@@ -166,7 +166,7 @@ def test_a_cut_archive_is_named(tmp_path, ending):
 
 
 def test_the_limit_is_on_the_unpacked_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(limits.BYTES, "most", 10_000)
     (path := tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"1.5\n" * 10_000))
     for packed in (path, save(FRAME, tmp_path / "a.xlsx")):
         with pytest.raises(InputError, match="at most 10,000 bytes once unpacked"):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flowkit_examples.data.read import delimited
+from flowkit_examples.data import limits
 from flowkit_examples.data.read.columns import Request
 from flowkit_examples.data.read.delimited import read_table
 from flowkit_examples.data.read.forms import series_in
@@ -146,13 +146,13 @@ def test_a_mistake_is_named(read, content, message):
 
 @pytest.mark.parametrize("unit", ["rows", "columns", "cells"])
 def test_a_table_past_a_limit_is_refused(read, monkeypatch, unit):
-    monkeypatch.setattr(delimited, f"MAX_{unit.upper()}", 3)
+    monkeypatch.setattr(getattr(limits, unit.upper()), "most", 3)
     with pytest.raises(InputError, match=f"at most 3 {unit}"):
         read("0.5,1,2,3\n" * 4)
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(delimited.MAX_BYTES + 1)
+        file.truncate(limits.BYTES.most + 1)
     with pytest.raises(InputError, match=r"at most .* bytes"):
         read_table(tmp_path / "huge.csv")

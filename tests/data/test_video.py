@@ -307,10 +307,10 @@ def test_what_is_no_video_is_named(tmp_path):
 
 def test_limits_are_checked_before_decoding(tmp_path, monkeypatch):
     path = write_video(tmp_path / "a.mp4", counting(3), times=[0, 10_000, 20_000])
-    monkeypatch.delattr("flowkit_examples.data.read.video.decode")
+    monkeypatch.delattr("flowkit_examples.data.read.video.pages")
     with pytest.raises(InputError, match=r"a\.mp4: expected at most 10,000,000 frames.*--fps"):
         read_clips(path, fps=1000)
-    monkeypatch.setattr(limits, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(limits.PIXELS, "most", 1000)
     with pytest.raises(InputError, match=r"a\.mp4: expected at most 1,000 pixels"):
         read_clips(path)
 

@@ -16,12 +16,11 @@ from torch import Tensor
 from flowkit_examples.cnf_video.carry.carrier import Pairing
 from flowkit_examples.cnf_video.carry.pixels import SIDE, shrunk
 from flowkit_examples.cnf_video.data import spread
-from flowkit_examples.data import read_clips
+from flowkit_examples.data import read_clips, read_frames
 from flowkit_examples.data.listing import ARRAYS, IMAGES, VIDEOS, Listing, PathLike, listed, suffix
 from flowkit_examples.data.read.array import main_array
 from flowkit_examples.data.read.image import as_shown
 from flowkit_examples.data.read.picture_arrays import holds_pictures
-from flowkit_examples.data.read.pictures import timed_frames
 from flowkit_examples.errors import InputError
 
 FPS = 25
@@ -46,7 +45,7 @@ class Footage:
     def __iter__(self) -> Iterator[tuple[float, Tensor]]:
         """Each frame as floats ``(1, C, H, W)``, after the second at which it ends."""
         if is_path(self.source) and suffix(self.source) not in ARRAYS:
-            for _, end, frame in timed_frames(self.source, FPS):
+            for _, end, frame in read_frames(self.source, FPS):
                 yield end, _floats(torch.from_numpy(frame).permute(2, 0, 1)[None])
         else:
             for count, row in enumerate(self._rows(), 1):

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from flowkit_examples.data.flags import NONE, TableFlags
+from flowkit_examples.data.limits import CELLS
 from flowkit_examples.data.listing import suffix
 from flowkit_examples.data.read.columns import ARCHIVE_NAME, Request
-from flowkit_examples.data.read.delimited import MAX_CELLS, check_limit, read_text
+from flowkit_examples.data.read.delimited import read_text
 from flowkit_examples.data.read.forms import SeriesSet, scattered, series_in
 from flowkit_examples.data.read.table_files import unpacked
 from flowkit_examples.data.read.tables import Row, Table
@@ -32,7 +33,7 @@ def train_and_test(folder: Path) -> list[str]:
 
 def read_archive(path: Path, request: Request) -> SeriesSet:
     text = read_text(path, request.flags.encoding)
-    check_limit(path, text.count(",") + text.count("\n"), MAX_CELLS, "cells")
+    CELLS.check(path, text.count(",") + text.count("\n"))
     head, *data = re.split(r"(?im)^[ \t]*@data[ \t]*$", text, maxsplit=1)
     lines = enumerate(map(str.strip, "".join(data).split("\n")), head.count("\n") + 1)
     if not (body := {number: line for number, line in lines if line and line[0] not in "#%"}):
@@ -81,7 +82,7 @@ def _arff(path: Path, head: str, body: dict[int, str], request: Request) -> Seri
         if kind.startswith("relational"):
             cases = {line: (row[-1], *row[column].split("\\n")) for line, row in rows.items()}
             return _cases(path, cases, classed, None)
-    table = Table.of(path, tuple(name for name, _ in kinds), [*rows.values()], [*rows])
+    table = Table(path, tuple(name for name, _ in kinds), [*rows.values()], [*rows])
     if classed and flags.label_column in (None, NONE):
         flags = replace(flags, label_column=table.header[-1])
     form = request.form or ("rows" if table.header[0] in ("att0", "att1") else None)
@@ -105,7 +106,7 @@ def _cases(
                 f"{path}, line {line}: expected {width} channels as on line {min(cases)}, got "
                 f"{len(row) - 1}; write ? for one that is missing"
             )
-    labels = Table.of(path, (), [row[:1] for row in cases.values()], [*cases])
+    labels = Table(path, (), [row[:1] for row in cases.values()], [*cases])
     names, classes = [str(i) for i in range(count)], labels.classes(0) if classed else None
     if stamped:
         table, time = _by_time(path, cases, width), NONE if stamped.time == NONE else "time"
@@ -113,7 +114,7 @@ def _cases(
         series = series_in(table, Request(flags, "long"))
         return replace(series, names=names, classes=classes, channels=())
     rows = [tuple(map(str.strip, part.split(","))) for row in cases.values() for part in row[1:]]
-    table = Table.of(path, (), rows, [line for line in cases for _ in range(width)])
+    table = Table(path, (), rows, [line for line in cases for _ in range(width)])
     found = table.numbers(range(table.width))
     places = found.row // width, found.row % width, found.column
     values = scattered(table, (count, width), places, found.value)
@@ -136,4 +137,4 @@ def _by_time(path: Path, cases: dict[int, Row], width: int) -> Table:
                 cells[channel] = value
     header = ("name", "time", *(f"channel {i + 1}" for i in range(width)))
     rows = [(str(line), time, *cells) for (line, time), cells in steps.items()]
-    return Table.of(path, header, rows, [line for line, _ in steps])
+    return Table(path, header, rows, [line for line, _ in steps])

@@ -9,7 +9,6 @@ from functools import cache as once
 from itertools import chain, groupby
 from numbers import Integral
 from operator import itemgetter
-from pathlib import Path
 from typing import IO
 
 import av
@@ -22,8 +21,8 @@ from torch import Tensor
 
 from flowkit_examples.data import cache, listing
 from flowkit_examples.data.cache import Header, Plan, Writer
-from flowkit_examples.data.damage import Damaged, check_start, cut_short, reading
-from flowkit_examples.data.limits import check_frames
+from flowkit_examples.data.damage import CUT_SHORT, Damaged, check_start, reading
+from flowkit_examples.data.limits import FRAMES
 from flowkit_examples.data.listing import SOUNDS, Listing, PathLike
 from flowkit_examples.data.read.media import open_media, packets
 from flowkit_examples.data.sequences import Clips, check_clip_length
@@ -93,11 +92,9 @@ def read_spectrograms(
             members = {n for n in archive.namelist() if not n.endswith("/")}
             members = {n for n in members if not listing.is_stray(n.removeprefix("./"))}
             found = Listing(path, path, sorted(members, key=listing.natural_key))
-        root, names = listing.list_files(found, SOUNDS)
-        if not names:
-            raise listing.nothing_found(found, "sounds", SOUNDS)
+        root, names = listing.list_files(found, "sounds", SOUNDS)
         reader = _Reader(root, names, archive, rate, bands)
-        return Clips(cache.load(path, ["mel", rate, bands], reader, skip_damaged), names, frames)
+        return Clips(cache.load(path, ["mel", rate, bands], reader, skip_damaged), frames)
 
 
 def sound_of(frames: np.ndarray, rate: int = RATE) -> np.ndarray:
@@ -115,28 +112,23 @@ def sound_of(frames: np.ndarray, rate: int = RATE) -> np.ndarray:
 
 
 @dataclass
-class _Reader:
-    root: Path
-    names: list[str]
+class _Reader(cache.Reader):
     archive: zipfile.ZipFile | None
     rate: int
     bands: int
 
-    def stamp(self, name: str) -> str:
-        if self.archive is None:
-            return listing.stamp(self.root / name)
-        info = self.archive.getinfo(name)
-        return f"{info.file_size} {info.CRC}"
+    def stamp(self, name: str) -> object:
+        return super().stamp("" if self.archive else name)
 
     def probe(self, name: str) -> Header:
         with self._file(name) as file, _open(file) as (_, seconds, _):
-            check_frames(self.root / name, frames := int(seconds / _HOP_SECONDS))
+            FRAMES.check(self.root / name, frames := int(seconds / _HOP_SECONDS))
         return Header((self.bands,), frames)
 
     def plan(self, headers: dict[str, Header]) -> Plan:
         return {"shape": [self.bands], "dtype": "float32"}
 
-    def decode(self, name: str, plan: Plan, out: Writer) -> None:
+    def decode(self, name: str, out: Writer) -> None:
         filters, hop = _filters(self.rate, self.bands), _hop(self.rate)
         window = np.hanning(2 * hop + 1)[:-1] / hop
         held = silence = np.zeros(hop)
@@ -198,7 +190,7 @@ def _uncompressed(file: IO[bytes]) -> soundfile.SoundFile | None:
         stated, size = map(int, sizes.groups()) if sizes else (0, 0)
         # A program that writes to a pipe cannot know the size, and puts about the most that fits.
         if size + 8 < stated < 2**63 - 1 and stated != 2**32 - 1 and abs(stated - 2**31) >= 2**13:
-            raise cut_short()
+            raise Damaged(CUT_SHORT)
         if sound.frames and sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE")):
             return sound
     return None
@@ -223,7 +215,7 @@ def _decoded(container: InputContainer, file: IO[bytes]) -> Pieces:
     slack = {"flac": 0.5, "mp3": _MP3_SLACK}.get(container.format.name)
     stated = (stream.duration or 0) * (stream.time_base or 0)
     if slack and "estimated" not in container.metadata and (stated - seconds) * stream.rate > slack:
-        raise cut_short()
+        raise Damaged(CUT_SHORT)
 
 
 def _mono(pieces: Pieces, rate: int) -> Iterator[np.ndarray]:

@@ -175,7 +175,7 @@ class Roles:
             return "rows"
         described = names or (self.label is not None and not self.clocks)
         owned = unique and self.ids and table.words[names[0]] != "id"  # An id may count steps.
-        ended = 2 * (table.texts.column == table.width - 1).sum() <= len(table)
+        ended = 2 * sum(len(row) == table.width for row in table.rows) <= len(table)
         ragged = ended and not (table.header or self.clocks) and table.width - 1 in self.values
         if self._two_clocks() or (self.timely and described) or (self.axis and owned) or ragged:
             raise InputError(

@@ -1,6 +1,8 @@
 """From a file of text or a workbook to a `Table`: its text, its separator and its cells."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
 import logging
@@ -8,25 +10,26 @@ import lzma
 import re
 import unicodedata
 import zipfile
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
-import numpy as np
 import pandas as pd
-from pandas.io.common import get_handle  # type: ignore[import-not-found]
 
-from flowkit_examples.data.damage import DECODING_ERRORS, reason
+from flowkit_examples.data.damage import DECODING_ERRORS, Damaged, reason
+from flowkit_examples.data.limits import BYTES, CELLS, COLUMNS, ROWS
+from flowkit_examples.data.listing import is_stray, suffix
 from flowkit_examples.data.read.headers import table_of
-from flowkit_examples.data.read.tables import CELL, Table, is_number
+from flowkit_examples.data.read.tables import Row, Table, is_number
 from flowkit_examples.errors import InputError
 
-MAX_BYTES, MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 256 * 2**20, 5_000_000, 100_000, 30_000_000
-
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SEPARATORS = "\t;|, "  # In order of precedence: a comma or a space may also be part of a number.
 # These keep a spreadsheet from reading text as something else.
-_GUARDS = r"""^(?:="(.*)"|'([=+\-@\d][^']*))$"""
+_GUARDS = re.compile(r"""^(?:="(.*)"|'([=+\-@\d][^']*))$""")
 _ONE_NUMBER = re.compile(r'"?[-−]?\d+(,\d+([eE][-+]?\d+)?)?"?')
 
 logger = logging.getLogger(__name__)
@@ -52,11 +55,12 @@ def read_text(path: Path, encoding: str) -> str:
     """Return a file's text, unpacked, with one kind of line end and no byte-order mark."""
     remedy = "save it as CSV in UTF-8, or pass its --encoding, such as cp1252 or cp1251"
     try:
-        check_limit(path, path.stat().st_size, MAX_BYTES, "bytes")
-        with get_handle(path, "rb", compression="infer", is_text=False) as file:
-            blocks = iter(partial(file.handle.read, 2**14), b"")
-            content = b"".join(islice(blocks, 1 + MAX_BYTES // 2**14))
-        check_limit(path, len(content), MAX_BYTES, "bytes once unpacked")
+        BYTES.check(path, path.stat().st_size)
+        with _unpacked(path) as file:
+            content = b"".join(
+                islice(iter(partial(file.read, 2**14), b""), 1 + BYTES.most // 2**14)
+            )
+        BYTES.check(path, len(content))
         if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             content, encoding = _sheet(path, content).encode(), "utf-8"
     except InputError:
@@ -75,21 +79,23 @@ def read_text(path: Path, encoding: str) -> str:
     text = text.rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")  # DOS ends with Ctrl-Z.
     if re.search(r"[\x00-\x08]", text):
         raise InputError(f"{path}: expected {encoding} text, got binary data; {remedy}")
-    check_limit(path, text.count("\n"), MAX_ROWS, "rows")
+    ROWS.check(path, text.count("\n"))
     return unicodedata.normalize("NFC", re.sub("[\ufeff\u200b\u2060]", "", text))
 
 
-def check_limit(path: Path, count: int, limit: int, unit: str) -> None:
-    if count > limit:
-        raise InputError(
-            f"{path}: expected at most {limit:,} {unit}, got {count:,}; split or thin the table"
-        )
+def _unpacked(path: Path) -> IO[bytes]:
+    if suffix(path) != ".zip":
+        return _OPENERS.get(suffix(path), open)(path, "rb")
+    archive = zipfile.ZipFile(path)
+    if len(names := [n for n in archive.namelist() if not is_stray(n) and n[-1] != "/"]) != 1:
+        raise Damaged(f"expected one file in it, got {len(names)}")
+    return archive.open(names[0])
 
 
 def _sheet(path: Path, content: bytes) -> str:
     """Return the one table of a workbook as text. Far smaller sheets are notes."""
     parts = zipfile.ZipFile(io.BytesIO(content)).infolist()
-    check_limit(path, sum(part.file_size for part in parts), MAX_BYTES, "bytes once unpacked")
+    BYTES.check(path, sum(part.file_size for part in parts))
     sheets = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False)
     sizes = {name: int(sheet.ne("").to_numpy().sum()) for name, sheet in sheets.items()}
     name = max(sizes, key=sizes.__getitem__)
@@ -138,42 +144,25 @@ def _has_decimal_commas_alone(path: Path, text: str) -> bool:
     return bool(pair)
 
 
-def _split(path: Path, text: str, separator: str) -> np.recarray:
-    """Return the cells that are not empty, each with its line as its row."""
+def _split(path: Path, text: str, separator: str) -> dict[int, Row]:
+    """Return the rows by their lines. None is empty, or ends in an empty cell."""
     if separator not in text:  # In a lone column, this is how pandas writes a missing value.
         text = re.sub(r'(?m)^""$(?!\n[^\W\d])', "NaN", text)
     parts = sum(1 for _ in re.finditer(" +", text)) if separator == " " else text.count(separator)
-    check_limit(path, parts + text.count("\n"), MAX_CELLS, "cells")
-    # pandas would pad every row to the longest. So all cells go into one column, with a mark for
-    # the end of each line, and one long series among many short ones costs what it holds.
-    mark = f"{separator}\1{separator}"
-    try:
-        texts = pd.read_csv(
-            io.BytesIO(f"\n{text}\n".replace("\n", mark).encode()),
-            sep="\2",
-            lineterminator=separator,
-            names=["text"],
-            dtype=object,
-            na_filter=False,
-            skipinitialspace=True,
-            skip_blank_lines=separator == " ",
-        ).text
-    except pd.errors.ParserError as error:
-        where = "line {}".format(text.count("\n", 0, text.rfind('"')) + 1)
-        raise InputError(f"{path}, {where}: a quote is never closed; close or remove it") from error
-    ends = texts.to_numpy() == "\1"
-    lines = ends.cumsum()
-    if lines[-1] < text.count("\n") + 2:  # Some line ends are within quotes.
-        lines, texts = texts.str.count("\1").cumsum().to_numpy(), texts.str.replace(mark, "\n")
-    cells = np.fromiter(map(str.strip, texts.to_numpy()), object, len(texts))
-    if "'" in text or '="' in text:
-        cells = (
-            pd.Series(cells, dtype=object)
-            .str.replace(_GUARDS, r"\1\2", regex=True)
-            .to_numpy(object)
-        )
-    starts = np.maximum.accumulate(np.arange(len(ends)) * ends)
-    columns = np.arange(len(ends)) - starts - 1
-    check_limit(path, columns.max() + 1, MAX_COLUMNS, "columns")
-    kept = (columns >= 0) & (cells != "")
-    return np.rec.fromarrays([lines[starts[kept]], columns[kept], cells[kept]], CELL)
+    CELLS.check(path, parts + text.count("\n"))
+    # pandas would pad each row to the longest. The line that is added shows that quotes are closed.
+    reader = csv.reader(io.StringIO(f"{text}\n\1"), delimiter=separator, skipinitialspace=True)
+    rows, line, guarded = dict[int, Row](), 1, "'" in text or '="' in text
+    with suppress(csv.Error):  # A cell too long to be one.
+        for cells in reader:
+            if cells == ["\1"]:
+                return rows
+            COLUMNS.check(path, len(cells))
+            cells = [_GUARDS.sub(r"\1\2", c.strip()) if guarded else c.strip() for c in cells]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                rows[line] = tuple(cells)
+            line = reader.line_num + 1
+        line = max(rows)
+    raise InputError(f"{path}, line {line}: a quote is never closed; close or remove it")

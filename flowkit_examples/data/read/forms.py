@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from flowkit_examples.data.flags import NONE
+from flowkit_examples.data.limits import CELLS
 from flowkit_examples.data.read.clocks import steps_of
 from flowkit_examples.data.read.columns import Form, Request, Roles, numbered
-from flowkit_examples.data.read.delimited import MAX_CELLS, check_limit
 from flowkit_examples.data.read.tables import LABEL, NAME, Table, listed, rises_evenly
 
 
@@ -76,7 +76,7 @@ def scattered(
     lengths = np.zeros(total, np.int64)
     np.maximum.at(lengths, series, step + 1)
     ends = np.cumsum(lengths * width)
-    check_limit(table.path, ends[-1], MAX_CELLS, "cells")
+    CELLS.check(table.path, ends[-1])
     flat = np.full(ends[-1], np.nan)
     flat[ends[series] - (width - channel) * lengths[series] + step] = values
     return [part.reshape(width, -1) for part in np.split(flat, ends[:-1])]
@@ -115,7 +115,7 @@ def _samples(roles: Roles) -> tuple[list[int], np.ndarray]:
     # The header's times are a clock like any other.
     title = "hour" if roles.stem in ("h", "hr", "hour") else "of the header"
     times, lines = [(time,) for time in axis.values()], [max(table.lines[0] - 1, 1)] * len(axis)
-    header = replace(Table.of(table.path, (title,), times, lines), notes=table.notes)
+    header = Table(table.path, (title,), [*times], lines, notes=table.notes)
     clocks = [0] if roles.timely and all(axis.values()) and flags.time != NONE else []
     return list(axis), steps_of(header, clocks, np.zeros(len(axis), int))[0]
 

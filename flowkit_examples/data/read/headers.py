@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate, combinations, islice, takewhile
+from itertools import accumulate, combinations, compress, count, islice, takewhile
 from pathlib import Path
 from statistics import mode
 
@@ -25,65 +25,55 @@ _Rows = dict[int, Row]
 """Rows by their line. None is empty, or ends in an empty cell."""
 
 
-def table_of(path: Path, cells: np.recarray, separator: str, of_labels: bool) -> Table:
-    """Make a table of all the cells of a file, whose rows are numbered by their lines."""
-    (cells, width), notes = _without_notes(cells, not of_labels), list[str]()
-    top = _first_rows(cells)
+def table_of(path: Path, rows: _Rows, separator: str, of_labels: bool) -> Table:
+    """Make a table of all the rows of a file."""
+    (rows, width), notes = _without_notes(rows, not of_labels), list[str]()
+    top = dict(islice(rows.items(), 100))
     header, levels = _take_header(top, width, of_labels, notes)
-    cells = cells[cells.row >= min(top, default=np.inf)]
-    for level in levels:  # Tables that were joined repeat their headers.
-        same = cells.text == np.array([*level, ""], object).take(cells.column, mode="clip")
-        hits, sizes = np.bincount(cells.row, same), np.bincount(cells.row)
-        cells = cells[((hits < sizes) | (sizes != len(_filled(level))))[cells.row]]
-    if not len(cells):
+    start = min(top, default=np.inf)
+    # Tables that were joined repeat their headers.
+    if not (
+        rows := {line: row for line, row in rows.items() if line >= start and row not in levels}
+    ):
         raise InputError(f"{path}: expected rows of data, got none; check that this is the file")
-    lines, starts, cells["row"] = np.unique(cells.row, return_index=True, return_inverse=True)
-    lengths = np.maximum.reduceat(cells.column, starts) + 1
     # R names every column but the first. With commas, an extra cell may be half of a number.
-    if header and separator != "," and (lengths == len(header) + 1).all():
+    if header and separator != "," and {*map(len, rows.values())} == {len(header) + 1}:
         header = ("", *header)
-    for row, _, text in cells[cells.column >= len(header)] if header else ():
-        raise InputError(
-            f"{path}, line {lines[row]}: expected {len(header)} cells as in the header, got "
-            f"{lengths[row]}, with {text[:60]!r} too many; name every column, and quote any cell "
-            "that holds the separator"
-        )
-    used = np.union1d(cells.column, np.flatnonzero(header))
-    if header and header[used[0]] in ("", "Unnamed: 0") and len(used) > 1:
-        first = cells.column == used[0]
-        if sum(map(str.isdigit, cells.text[first])) == len(lines):
-            cells, used = cells[~first], used[1:]
-    cells["column"] = used.searchsorted(cells.column)
-    parts = [row for row in levels if len(levels) > 1 and header not in levels]
-    header, *parts = (
-        tuple("".join(row[c : c + 1]) for c in used if row) for row in (header, *parts)
-    )
-    return Table(path, header, cells, lines.tolist(), separator, notes, parts)
+    for line, row in rows.items():
+        if len(row) > len(header) > 0:
+            raise InputError(
+                f"{path}, line {line}: expected {len(header)} cells as in the header, got "
+                f"{len(row)}, with {row[-1][:60]!r} too many; name every column, and quote any "
+                "cell that holds the separator"
+            )
+    used = {column for row in (header, *rows.values()) for column in compress(count(), row)}
+    unnamed = header and header[first := min(used)] in ("", "Unnamed: 0") and len(used) > 1
+    if unnamed and all(row[first].isdigit() for row in rows.values()):
+        used.remove(first)
+    kept = [column in used for column in range(max(used) + 1)]
+    parts = [
+        tuple(compress(row, kept)) for row in levels if len(levels) > 1 and header not in levels
+    ]
+    header, *body = (tuple(compress(row, kept)) for row in (header, *rows.values()))
+    return Table(path, header, body, [*rows], separator, notes, parts)
 
 
-def _without_notes(cells: np.recarray, summaries: bool) -> tuple[np.recarray, int]:
+def _without_notes(rows: _Rows, summaries: bool) -> tuple[_Rows, int]:
     """Drop comments, closing remarks and summary rows. Also return the usual cells in a row."""
-    lines, starts, sizes = np.unique(cells.row, return_index=True, return_counts=True)
-    firsts, remark = cells.text[starts], (sizes == 1) & (sizes > 1).any()
-    remark[remark] = [*map(is_text, firsts[remark])]
-    width = mode(sorted(sizes[~remark][:_SAMPLE].tolist(), reverse=True) or [1])
-    remark &= width > 1
-    rows, names = lines[~remark], firsts[~remark]
+    lone = {line: row[-1] for line, row in rows.items() if not any(row[:-1])}
+    remarks = {line for line, cell in lone.items() if len(lone) < len(rows) and is_text(cell)}
+    sizes = (len(_filled(row)) for line, row in rows.items() if line not in remarks)
+    width = mode(sorted(islice(sizes, _SAMPLE), reverse=True) or [1])
+    remarks = remarks if width > 1 else set()
+    lines = [line for line in rows if line not in remarks]
+    names = [next(filter(None, rows[line])) for line in lines]
     last = "\n".join(re.sub(r"[.:]", "", name).lower() for name in names[1:][-20:])
-    if summaries and (found := _SUMMARIES.search(last)):
-        # A name that recurs is a class, or a series in a long table.
-        ends = reversed(names[-1 - found[0].count("\n") :])
-        rows = rows[: len(rows) - len([*takewhile(lambda end: (names == end).sum() == 1, ends)])]
-    comments = lines[remark][[first.startswith("#") for first in firsts[remark]]]
-    return cells[(cells.row <= rows.max(initial=0)) & ~np.isin(cells.row, comments)], width
-
-
-def _first_rows(cells: np.recarray) -> _Rows:
-    rows: dict[int, list[str]] = {}
-    for line, column, text in cells[np.isin(cells.row, np.unique(cells.row)[:100])].tolist():
-        row = rows.setdefault(line, [])
-        row += [*[""] * (column - len(row)), text]
-    return {line: tuple(row) for line, row in rows.items()}
+    found = _SUMMARIES.search(last) if summaries else None
+    for _ in found[0].split("\n") if found else ():
+        if names.count(names[len(lines) - 1]) == 1:  # One that recurs is a class, or a series.
+            lines.pop()
+    comments, end = {line for line in remarks if lone[line].startswith("#")}, max(lines, default=0)
+    return {line: row for line, row in rows.items() if line <= end and line not in comments}, width
 
 
 def _filled(row: Row) -> list[str]:
@@ -210,7 +200,7 @@ def _joined(levels: list[Row]) -> Row:
         return ["_".join(filter(None, (spans[i][c] for i in some))) for c in range(start, width)]
 
     every = range(len(rows))
-    choices = (some for count in every for some in combinations(every, count + 1))
+    choices = (some for size in every for some in combinations(every, size + 1))
     fewest = max(choices, key=lambda some: len({*names_by(some)}))
     last, order = rows[fewest[-1]], [rows[i] for i in reversed((*every, *fewest))]
     names = [next((row[c] for row in order if row[c]), "") for c in range(start)] + names_by(fewest)

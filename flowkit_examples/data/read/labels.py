@@ -111,7 +111,9 @@ class _Labels:
         self.rows = self._closest_rows(key)
         self.used = sorted(set().union(*self.rows.values()))
         self.factors: dict[str, int] = {}
-        filled = set(table.texts.column[np.isin(table.texts.row, self.used)].tolist())
+        filled = {
+            column for row in self.used for column, cell in enumerate(table.rows[row]) if cell
+        }
         for column in sorted(filled - {key}):
             factor = " ".join(table.header[column].split()) or f"column {column + 1}"
             if _REMARKS.fullmatch(factor) and not table.named(flags.label_column):
@@ -158,7 +160,7 @@ class _Labels:
     def _with_header(self, key: int) -> Table:
         """Settle by the file names whether the first row is a header."""
         table, first = self.table, self.table.header or self.table.first
-        rows, lines = [*zip(*map(table.column, range(table.width)), strict=True)], table.lines
+        rows, lines = table.rows, table.lines
         if table.header:
             rows, lines = [first, *rows], [lines[0] - 1, *lines]
         names_a_file = self._find(first[key])[1] or _EXTENSION.search(first[key])
@@ -166,8 +168,7 @@ class _Labels:
             first = ("label" if table.width == 2 else "",) * table.width
         elif not (rows := rows[1:]):
             raise InputError(f"{table.path}: expected a row for each file, got only a header")
-        headed = Table.of(table.path, first, rows, lines[-len(rows) :])
-        return replace(headed, separator=table.separator)
+        return replace(table, header=first, rows=rows, lines=lines[-len(rows) :])
 
     def _closest_rows(self, key: int) -> dict[str, list[int]]:
         table, cells = self.table, self.table.column(key)

@@ -10,7 +10,7 @@ from typing import IO, Any
 import av
 from av.container import InputContainer
 
-from flowkit_examples.data.damage import check_start, cut_short, unrecognised
+from flowkit_examples.data.damage import CUT_SHORT, Damaged, check_start, unrecognised
 
 _OPTIONS = {
     # FFmpeg goes by content: a playlist named x.mp4 would lead it to other files or the network.
@@ -48,7 +48,7 @@ def open_media(
             container.metadata["estimated"] = "duration"
         position, size = file.tell(), file.seek(0, os.SEEK_END)
         if _promises_more(container, file, size):
-            raise cut_short()
+            raise Damaged(CUT_SHORT)
         file.seek(position)
         yield container
 
@@ -61,7 +61,7 @@ def packets(container: InputContainer, stream: Any, file: IO[bytes]) -> Iterator
             packet = next(every, None)
         # Matroska has no index of every frame, and its reader only logs a gap before it goes on.
         if "matroska" in name and (av.logging.ERROR, name) in (m[:2] for m in messages):
-            raise cut_short()
+            raise Damaged(CUT_SHORT)
         if packet is None:
             break
         end = max(end, (packet.pos or 0) + packet.size)
@@ -73,7 +73,7 @@ def packets(container: InputContainer, stream: Any, file: IO[bytes]) -> Iterator
     if (name == "yuv4mpegpipe" and left) or (
         rest[4:] == b"moof" and int.from_bytes(rest[:4]) + 8 >= left
     ):
-        raise cut_short()
+        raise Damaged(CUT_SHORT)
 
 
 def _promises_more(container: InputContainer, file: IO[bytes], size: int) -> bool:

@@ -1,14 +1,13 @@
 """Decoding arrays of pictures, and telling from a shape and its motion which axis is which."""
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from flowkit_examples.data.cache import Header, Writer, blocks
-from flowkit_examples.data.limits import check_frames, check_pixels
+from flowkit_examples.data.limits import FRAMES, PIXELS
 from flowkit_examples.data.read.array import (
     StoredArray,
     arranged,
@@ -16,24 +15,25 @@ from flowkit_examples.data.read.array import (
     main_array,
     stored_arrays,
 )
-from flowkit_examples.data.read.framing import Framing, Options, image_of, levels_of, out_of_range
+from flowkit_examples.data.read.framing import Framing, Page
+from flowkit_examples.data.read.levels import image_of, levels_of, out_of_range, to_bytes
 from flowkit_examples.errors import InputError
 
 _CLIPS = ("THW", "THWC", "TCHW", "NTHW", "NTHWC", "NTCHW", "NCTHW")
 _IMAGES = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
 
 
-def probe(path: Path, options: Options) -> Header:
+def probe(path: Path, framing: Framing) -> Header:
     arrays, frames, shapes = stored_arrays(path), 0, []
     for stored in arrays:
-        axes = dict(zip(_layout(stored, options), stored.shape, strict=True))
-        check_pixels(path, axes["H"], axes["W"])
-        check_frames(path, stored.longest(axes.get("N" if options.still else "T", 1)))
+        axes = dict(zip(_layout(stored, framing), stored.shape, strict=True))
+        PIXELS.check(path, axes["H"] * axes["W"])
+        FRAMES.check(path, stored.longest(axes.get("N" if framing.still else "T", 1)))
         frames += axes.get("N", 1) * axes.get("T", 1)
         shapes.append((3 if axes.get("C", 1) > 2 else 1, axes["H"], axes["W"]))
     channels, heights, widths = zip(*shapes, strict=True)
     levels = levels_of(path, (values for stored in arrays for values in stored.values()))
-    for dtype, peak, _ in levels:
+    for _, dtype, peak, _ in levels:
         if peak > (1.5 * 255 if "float" in dtype else 65535):
             raise out_of_range(path, f"values up to {peak:.3g}")
     return Header((max(channels), min(heights), min(widths)), frames, levels, note=arrays[0].note)
@@ -45,30 +45,30 @@ def _opened(path: Path, *_version: int) -> list[tuple[StoredArray, np.ndarray]]:
     return [(stored, stored.mapped()) for stored in stored_arrays(path)]
 
 
-def pages(path: Path, options: Options, framing: Framing, start: int = 0) -> Iterator[Image.Image]:
+def pages(path: Path, framing: Framing, start: int = 0) -> Iterator[Page]:
     status = path.stat()
     for stored, array in _opened(path.absolute(), status.st_mtime_ns, status.st_size):
-        images = arranged(array, _layout(stored, options), "NHWC")
-        yield from (image_of(framing.to_bytes(values)) for values in images[start:])
+        images = arranged(array, _layout(stored, framing), "NHWC")
+        yield from (_page(to_bytes(values, framing.whites)) for values in images[start:])
         start = max(0, start - len(images))
 
 
-def decode(path: Path, options: Options, framing: Framing, out: Writer) -> None:
+def decode(path: Path, framing: Framing, out: Writer) -> None:
     for stored in stored_arrays(path):
-        array, axes = stored.mapped(), _layout(stored, options)
-        if options.still:
+        array, axes = stored.mapped(), _layout(stored, framing)
+        if framing.still:
             recordings = iter([(stored.label, arranged(array, axes, "NHWC"))])
         else:
-            if not options.layout and (axes := _order_in_time(stored, array, axes))[:2] == "TN":
+            if not framing.layout and (axes := _order_in_time(stored, array, axes))[:2] == "TN":
                 out.note = f"time seems to come first, so it is read as --layout {axes}"
             recordings = stored.recordings(arranged(array, axes, "NTHWC"), "N" in axes)
         for suffix, frames in recordings:
-            for block in map(framing.to_bytes, blocks(frames)):
-                if block.shape[1:] == (framing.height, framing.width, framing.channels):
+            for block in (to_bytes(values, framing.whites) for values in blocks(frames)):
+                if block.shape[1:] == (*framing.size, framing.channels):
                     out.write(block.transpose(0, 3, 1, 2))
                 else:
                     for values in block:
-                        out.write(framing.fit(image_of(values))[None])
+                        out.write(framing.fit(_page(values))[None])
             out.end(suffix)
 
 
@@ -86,14 +86,18 @@ def holds_pictures(path: Path, alone: bool = False) -> bool | None:
     return min(height, width) >= 16 and (one_recording or height == width)
 
 
-def _layout(stored: StoredArray, options: Options) -> str:
+def _page(values: np.ndarray) -> Page:
+    return Page(values, partial(image_of, whites={}))
+
+
+def _layout(stored: StoredArray, framing: Framing) -> str:
     """The layout that was given, or else the only usual one that fits the shape.
 
     Whether N or T comes first does not show in a shape: `_order_in_time` settles that.
     """
-    if options.layout is not None:
-        return check_axes(stored, options.layout)
-    known = _IMAGES if options.still else [k for k in _CLIPS if not (stored.offsets and "N" in k)]
+    if framing.layout is not None:
+        return check_axes(stored, framing.layout)
+    known = _IMAGES if framing.still else [k for k in _CLIPS if not (stored.offsets and "N" in k)]
     sizes = {
         k: dict(zip(k, stored.shape, strict=True)) for k in known if len(k) == len(stored.shape)
     }
@@ -103,7 +107,7 @@ def _layout(stored: StoredArray, options: Options) -> str:
     if max(stored.shape[-2:], default=0) > 4:
         fits = [k for k in fits if min(sizes[k]["H"], sizes[k]["W"]) > 4 or "C" in k]
         fits = [k for k in fits if min(sizes[k]["H"], sizes[k]["W"]) > 4] or fits
-    if not options.still or stored.shape[:1] == (1,):
+    if not framing.still or stored.shape[:1] == (1,):
         fits = [k for k in fits if "C" in k] or fits
     if len(fits) > 1:
         raise _ambiguous(stored, fits)
@@ -121,12 +125,12 @@ def _order_in_time(stored: StoredArray, array: np.ndarray, layout: str) -> str:
     Along time, neighbours are more alike than frames far apart. Sorted clips can be so too, so time
     is put first only where it is also the shorter axis, as in Moving MNIST.
     """
-    if not layout.startswith("NT") or 1 in array.shape[:2]:
+    if not layout.startswith("NT") or 1 in stored.shape[:2]:
         return layout
     exchanged = "TN" + layout[2:]
     sample = _thumbnails(arranged(array, layout, "NTHWC"))
     first, second = _is_smooth(sample), _is_smooth(sample.swapaxes(0, 1))
-    first_shorter = array.shape[0] < array.shape[1]
+    first_shorter = stored.shape[0] < stored.shape[1]
     if first and not second and first_shorter:
         return exchanged
     # With a channel axis, clips come first by every convention.

@@ -1,32 +1,26 @@
 """Reading a set of time series from a table, an array, an archive's file, or a folder of them."""
 
 import logging
-import math
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from flowkit_examples.data.damage import DECODING_ERRORS, reading
+from flowkit_examples.data.damage import Findings, reading
 from flowkit_examples.data.flags import NO_FLAGS, NONE, TableFlags
 from flowkit_examples.data.listing import ARRAYS, Listing, PathLike, existing, listed, suffix
-from flowkit_examples.data.read.archives import ARCHIVES, train_and_test
+from flowkit_examples.data.read.archives import train_and_test
 from flowkit_examples.data.read.array import stored_arrays
 from flowkit_examples.data.read.columns import Form, Request
 from flowkit_examples.data.read.forms import SeriesSet
 from flowkit_examples.data.read.labels import read_classes
-from flowkit_examples.data.read.table_files import unpacked
-from flowkit_examples.data.read.vectors import commonest, data_files, read_file, read_vectors
+from flowkit_examples.data.read.vectors import Tables, data_files, read_file, read_vectors
 from flowkit_examples.errors import InputError
 
 __all__ = ["Layout", "SeriesSet", "has_test_split", "read_series"]
 
 Layout = Literal["rows", "columns", "NT", "NDT", "TN", "TD", "NTD"]
 """Time runs along the rows if T is the last axis, and otherwise down the columns."""
-
-MAX_VALUES = 100_000_000
 
 logger = logging.getLogger(__name__)
 
@@ -88,38 +82,20 @@ def _folder(path: Path, request: Request, skip: bool) -> SeriesSet:
     if suffix(names[0]) in ARRAYS:
         return _arrays(Listing(path, root, names), None, skip)
     flags = replace(request.flags, label_column=request.flags.label_column or NONE)
-    sets: dict[str, SeriesSet] = {}
-
-    def take(name: str, usual: Sequence[str] = (), width: int = 0) -> None:
-        form: Form | None = None if suffix(unpacked(name)) in ARCHIVES else "long"
-        try:
-            sets[name] = read_file(root / name, Request(flags, form, wanted=request.wanted), usual)
-            if width not in (0, got := len(sets[name].values[0])):
-                raise InputError(f"{root / name}: expected {width} channels as usual, got {got}")
-        except InputError as error:
-            sets.pop(name, None)
-            if skip and (sets or name != names[-1]):
-                return logger.warning("skipped %s", error)
-            advice = "; or pass --skip-damaged to leave it out" * (len(names) > 1 and not skip)
-            raise InputError(f"{error}{advice}") from error
-
-    for name in names:
-        take(name)
-    width, usual = commonest([(len(s.values[0]), s.channels) for s in sets.values()])
-    for name, series in list(sets.items()):
-        if series.channels not in (usual, ()) or len(series.values[0]) != width:
-            take(name, usual, width)
+    reader = Tables(root, names, Request(flags, "long", wanted=request.wanted), held=len(names))
+    findings = Findings()
+    headers = findings.gather(names, reader.probe)
+    findings.check(root, names, skip)
+    plan = reader.plan(headers)
+    sets = findings.gather(headers, lambda name: reader.matched(name, plan))
+    findings.notes = {name: "; ".join(own.notes) for name, own in sets.items() if own.notes}
+    findings.report(root, names, skip)
     every = list(sets.values())
-    firsts = {note: name for name in reversed(sets) for note in sets[name].notes}
-    for note, count in Counter(note for series in every for note in series.notes).items():
-        logger.warning(
-            "%s%s: %s", root / firsts[note], f" and {count - 1} more" * (count > 1), note
-        )
     return SeriesSet(
         [f"{file}[{n}]" if len(s.names) > 1 else file for file, s in sets.items() for n in s.names],
         [values for s in every for values in s.values],
         [c for s in every for c in s.classes or ()] if all(s.classes for s in every) else None,
-        usual,
+        tuple(plan["columns"]),
         [t for s in every for t in s.times or ()] if all(s.times for s in every) else None,
         "long",
         every[0].titles,
@@ -127,15 +103,6 @@ def _folder(path: Path, request: Request, skip: bool) -> SeriesSet:
 
 
 def _arrays(found: Listing, axes: str | None, skip: bool) -> SeriesSet:
-    total = 0
-    for name in found.names:
-        with suppress(*DECODING_ERRORS):  # Reading names the damage.
-            total += sum(math.prod(stored.shape) for stored in stored_arrays(found.root / name))
-    if total > MAX_VALUES:
-        raise InputError(
-            f"{found.path}: expected at most {MAX_VALUES:,} values in all, got {total:,}; use "
-            "fewer series"
-        )
     clips = read_vectors(found, layout=axes, skip_damaged=skip)
     names = clips.names if found.path.is_dir() else [str(row) for row in range(len(clips))]
     return SeriesSet(names, [clip.numpy().T for clip in clips])

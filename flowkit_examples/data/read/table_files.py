@@ -44,7 +44,7 @@ def table_files(found: Listing, encoding: str) -> list[str]:
             table = may_be_table(found.root / name) and read_table(found.root / name, encoding)
         except (InputError, OSError):
             return None
-        if table and 4 * np.isfinite(table.cells.value).sum() >= len(table.texts):
+        if table and 4 * np.isfinite(table.cells.value).sum() >= sum(map(len, table.rows)):
             return sorted(map(folded, table.header)) or table.width
         return None
 

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +26,7 @@ LABEL = re.compile(r"(labels?|class|target|category|group)( (id|name|label|val))
 # A number with a unit, a currency or brackets, or an infinity: not a word, and not usable either.
 QUANTITY = re.compile(r"[-+−($€£¥ ]*(\d[\d.,' ]*[^\d]{0,6}|inf|infinity)", re.IGNORECASE)
 
-CELL = np.dtype([("row", np.int32), ("column", np.int32), ("text", object)])
-
+_CELL = np.dtype([("row", np.int32), ("column", np.int32), ("value", float)])
 _FAULT = re.compile(r"#[A-Z/0]+[!?]")  # What a spreadsheet shows for a failed formula.
 _MISSING = frozenset({"", "-", "?", "na", "n/a", "#n/a", "nan", "-nan", "null", "<na>"})
 _SIGNS = str.maketrans("−–’\u2009\u202f\xa0－＋．", "--'   -+.")
@@ -36,12 +36,12 @@ _GRAMMARS = {marks[0]: re.compile(_NUMBER.format(*marks)) for marks in (".,", ",
 
 @dataclass(frozen=True)
 class Table:
-    """Cells of text. Empty ones are not stored, so a ragged table costs what it holds."""
+    """Rows of text. Short ones are not padded, so a ragged table costs what it holds."""
 
     path: Path
     header: Row
     """Empty if there is none. A table without numbers shows none, and keeps its first row."""
-    texts: np.recarray
+    rows: list[Row]
     lines: list[int]
     separator: str = ","
     notes: list[str] = field(default_factory=list)
@@ -51,22 +51,16 @@ class Table:
     open_end: bool = False
     """Whether the file stops within a cell, as one that was cut short does."""
 
-    @staticmethod
-    def of(path: Path, header: Row, rows: Sequence[Sequence[str]], lines: list[int]) -> "Table":
-        cells = ((r, c, text) for r, row in enumerate(rows) for c, text in enumerate(row) if text)
-        return Table(path, header, np.fromiter(cells, CELL).view(np.recarray), lines)
-
     def __len__(self) -> int:
         return len(self.lines)
 
     @cached_property
     def width(self) -> int:
-        return len(self.header) or int(self.texts.column.max(initial=0)) + 1
+        return len(self.header) or max(map(len, self.rows))
 
     @cached_property
     def first(self) -> Row:
-        found = {column: text for _, column, text in self.texts[self.texts.row == 0].tolist()}
-        return tuple(found.get(column, "") for column in range(self.width))
+        return self.rows[0] + ("",) * (self.width - len(self.rows[0]))
 
     @cached_property
     def words(self) -> list[str]:
@@ -75,26 +69,18 @@ class Table:
     @cached_property
     def cells(self) -> np.recarray:
         """The row, column and value of all but missing cells: NaN for words, inf for a quantity."""
-        texts, columns = self.texts.text, self.texts.column
-        values = _parse(texts, columns, self.separator)
-        filled = np.isfinite(values)
+        texts = np.fromiter(chain.from_iterable(self.rows), object)
+        rows = np.repeat(np.arange(len(self), dtype=np.int32), [*map(len, self.rows)])
+        columns = np.fromiter(chain.from_iterable(map(range, map(len, self.rows))), np.int32)
+        filled = np.isfinite(values := _parse(texts, columns, self.separator))
         codes, others = pd.factorize(texts[unread := ~filled])
         quantities = np.array([is_number(c) or bool(QUANTITY.fullmatch(c)) for c in others], bool)
         values[unread] = np.where(quantities, np.inf, np.nan)[codes]
         filled[unread] = np.array([not is_missing(cell) for cell in others], bool)[codes]
-        parts = [part[filled] for part in (self.texts.row, columns, values)]
-        return np.rec.fromarrays(
-            parts,
-            dtype=[
-                (name, part.dtype)
-                for name, part in zip(("row", "column", "value"), parts, strict=True)
-            ],
-        )
+        return np.rec.fromarrays([rows, columns, values], _CELL)[filled]
 
     def column(self, index: int) -> list[str]:
-        cells, own = np.full(len(self), "", object), self.texts.column == index
-        cells[self.texts.row[own]] = self.texts.text[own]
-        return cells.tolist()
+        return [row[index] if index < len(row) else "" for row in self.rows]
 
     def repeats(self, index: int) -> bool:
         return len(set(self.column(index))) < len(self)
@@ -130,11 +116,9 @@ class Table:
         spellings: dict[str, tuple[int, str]] = {}
         for row, name in zip(firsts, names, strict=True):
             # Among words, NA may be a class of its own.
-            if (is_missing(name) and (numeric or not name or "/" in name)) or _FAULT.fullmatch(
-                name
-            ):
-                remedy = "fill it in, or delete the column"
-                raise self.error(row, column, "expected a label", remedy)
+            absent = is_missing(name) and (numeric or not name or "/" in name)
+            if absent or _FAULT.fullmatch(name):
+                raise self.error(row, column, "expected a label", "fill it in or delete the column")
             # Red, red and red. are likelier slips than classes, but A and a are not.
             loose = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
             key = name if numeric or len(name) == 1 else loose

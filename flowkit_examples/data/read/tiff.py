@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import groupby, takewhile
+from itertools import takewhile
 from operator import add
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +14,12 @@ import tifffile
 from PIL import ExifTags, Image, ImageOps
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from flowkit_examples.data.cache import Header, Writer
-from flowkit_examples.data.damage import Damaged, cut_short
-from flowkit_examples.data.limits import check_frames, check_pixels
-from flowkit_examples.data.read.framing import Framing, Options, levels_of
-from flowkit_examples.data.read.image import as_shown, from_deep, over_black
+from flowkit_examples.data.cache import Header
+from flowkit_examples.data.damage import CUT_SHORT, Damaged
+from flowkit_examples.data.limits import FRAMES, PIXELS
+from flowkit_examples.data.read.framing import Framing, Page
+from flowkit_examples.data.read.image import as_shown
+from flowkit_examples.data.read.levels import image_of, levels_of, over_black
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -34,7 +35,7 @@ class _Frame(NamedTuple):
     """The place in the series of each of its channels."""
 
 
-def probe(path: Path, options: Options) -> Header:
+def probe(path: Path, framing: Framing) -> Header:
     with _open(path) as frames:
         page = frames[0].series.keyframe
         sides = (page.imagelength, page.imagewidth)[:: -1 if _orientation(page) > 4 else 1]
@@ -51,18 +52,12 @@ def is_stack(path: Path) -> bool:
         return len(frames) > 1
 
 
-def pages(path: Path, options: Options, framing: Framing, start: int = 0) -> Iterator[Image.Image]:
+def pages(path: Path, framing: Framing, start: int = 0) -> Iterator[Page]:
     with _open(path) as frames:
-        yield from (_picture(frame, framing) for frame in frames[start:])
-
-
-def decode(path: Path, options: Options, framing: Framing, out: Writer) -> None:
-    with _open(path) as frames:
-        recordings = [list(group) for _, group in groupby(frames, lambda f: f.recording)]
-        for i, recording in enumerate(recordings):
-            for frame in recording:
-                out.write(framing.fit(as_shown(_picture(frame, framing)))[None])
-            out.end(f"[{i}]" if len(recordings) > 1 else "")
+        numbers = {key: i for i, key in enumerate(dict.fromkeys(f.recording for f in frames))}
+        for frame in frames[start:]:
+            suffix = f"[{numbers[frame.recording]}]" if len(numbers) > 1 else ""
+            yield Page(_picture(frame, framing), as_shown, recording=suffix)
 
 
 @contextmanager
@@ -80,11 +75,11 @@ def _open(path: Path) -> Iterator[list[_Frame]]:
 def _frames(path: Path, tiff: tifffile.TiffFile) -> list[_Frame]:
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     if tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
-        raise cut_short()  # Its last page leads to another.
+        raise Damaged(CUT_SHORT)  # Its last page leads to another.
     real = [s for s in tiff.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
     real = real or tiff.series
     sides = np.array([(s.keyframe.imagelength, s.keyframe.imagewidth) for s in real])
-    check_pixels(path, *max(sides.tolist(), key=math.prod))
+    PIXELS.check(path, max(map(math.prod, sides.tolist())))
     # Not every writer marks a preview as one.
     real = [s for s, own in zip(real, sides, strict=True) if (2 * own > sides.max(0) + 1).any()]
     frames = [
@@ -93,12 +88,12 @@ def _frames(path: Path, tiff: tifffile.TiffFile) -> list[_Frame]:
     if tiff.series[0].kind == "generic":  # These are grouped by their pages' tags.
         frames.sort(key=lambda frame: frame.series[frame.planes[0]].treeindex)
     if (tiff.imagej_metadata or {}).get("images", 0) > sum(len(f.planes) for f in frames):
-        raise cut_short()
+        raise Damaged(CUT_SHORT)
     return frames
 
 
 def _of_series(path: Path, position: int, series: Any) -> Iterator[_Frame]:
-    check_frames(path, count := series.size // series.keyframe.size)
+    FRAMES.check(path, count := series.size // series.keyframe.size)
     axes = "".join(takewhile(lambda axis: axis not in "YXS", series.axes))
     shape = series.shape[: len(axes)]
     planes: np.ndarray = np.arange(count)
@@ -120,7 +115,7 @@ def _of_series(path: Path, position: int, series: Any) -> Iterator[_Frame]:
 
 def _picture(frame: _Frame, framing: Framing) -> Image.Image:
     """The frame upright, with 8 bits to a channel."""
-    page, image = frame.series.keyframe, from_deep(_values(frame), framing)
+    page, image = frame.series.keyframe, image_of(_values(frame), framing.whites)
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         image = ImageOps.invert(image)
     image.getexif()[ExifTags.Base.Orientation] = _orientation(page)
@@ -159,7 +154,7 @@ def _plane(series: Any, plane: int) -> np.ndarray:
         dtype = series.parent.byteorder + key.dtype.char
         stored = file.read_array(dtype, key.size, series.dataoffset + plane * key.nbytes)
     elif max(map(add, (page := series[plane]).dataoffsets, page.databytecounts)) > file.size:
-        raise cut_short()  # tifffile may fill in what is missing.
+        raise Damaged(CUT_SHORT)  # tifffile may fill in what is missing.
     else:
         stored = page.asarray(maxworkers=1)
     return np.dstack(stored.reshape(key.shaped)[:, 0])

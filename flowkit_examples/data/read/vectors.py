@@ -2,18 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from flowkit_examples.data import cache, listing
 from flowkit_examples.data.cache import Header, Plan, Writer, blocks
 from flowkit_examples.data.damage import Damaged
 from flowkit_examples.data.flags import NO_FLAGS, NONE, TableFlags
-from flowkit_examples.data.limits import MAX_FEATURES, check_frames
-from flowkit_examples.data.listing import ARRAYS, TABLES, PathLike, existing, stamp, suffix
+from flowkit_examples.data.limits import FEATURES, FRAMES
+from flowkit_examples.data.listing import ARRAYS, TABLES, PathLike, existing, suffix
 from flowkit_examples.data.read.archives import ARCHIVES, read_archive, train_and_test
 from flowkit_examples.data.read.array import (
     StoredArray,
@@ -61,9 +64,13 @@ def read_vectors(
     root, names = data_files(found := listing.listed(path), flags.encoding)
     # A command's flags hold more than these, and the rest must not part the cache's entries.
     flags = TableFlags(**{name: getattr(flags, name) for name in vars(NO_FLAGS)})
-    reader = _Reader(root, names, layout, flags, step_shape, tuple(columns))
-    options = ["vectors", layout, flags, step_shape, tuple(columns)]
-    return Clips(cache.load(found.path, options, reader, skip_damaged), names, frames)
+    reader: cache.Reader = _Arrays(root, names, layout, step_shape)
+    if suffix(names[0]) not in ARRAYS:
+        if layout and layout not in _FORMS:
+            raise InputError(f"expected --layout TD, NT or TN for a table, got {layout}")
+        reader = Tables(root, names, Request(flags, _FORMS.get(layout), True, wanted=columns))
+    options = "vectors", layout, flags, step_shape, tuple(columns)
+    return Clips(cache.load(found.path, options, reader, skip_damaged), frames)
 
 
 def data_files(found: listing.Listing, encoding: str) -> tuple[Path, list[str]]:
@@ -103,15 +110,6 @@ def read_file(path: Path, request: Request, usual: Sequence[str] = ()) -> Series
     return series_in(table, request)
 
 
-def commonest(files: Sequence[tuple[int, tuple[str, ...]]]) -> tuple[int, tuple[str, ...]]:
-    """The width that most files have, and their commonest names, as the first with them has."""
-    width = Counter(width for width, _ in files).most_common(1)[0][0]
-    alike: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
-    for names in (names for size, names in files if names and size == width):
-        alike.setdefault(tuple(sorted(map(str.casefold, names))), []).append(names)
-    return width, max(alike.values(), key=len, default=[()])[0]
-
-
 def columns_beside(
     path: PathLike, source: str, flags: TableFlags, columns: Sequence[str]
 ) -> list[list[str]]:
@@ -132,62 +130,39 @@ def _suffixes(series: SeriesSet) -> list[str]:
     return [f"[{name}]" for name in series.names] if len(series.names) > 1 else [""]
 
 
-@dataclass
-class _Reader:
-    root: Path
-    names: list[str]
-    layout: str | None
-    flags: TableFlags
-    step_shape: tuple[int, ...]
-    columns: tuple[str, ...]
-    _last: tuple[str, SeriesSet] | None = None
-
-    def stamp(self, name: str) -> str:
-        return stamp(self.root / name)
-
-    def probe(self, name: str) -> Header:
-        path, frames, widths = self.root / name, 0, set()
-        step: tuple[int, ...] = ()
-        if suffix(name) not in ARRAYS:
-            series = self._table(name, ())
-            frames = sum(values.shape[1] for values in series.values)
-            return Header(series.values[0].shape[:1], frames, columns=series.channels)
-        for stored in (arrays := stored_arrays(path)):
-            axes = list(zip(self._layout(stored), stored.shape, strict=True))
-            step = tuple(size for letter, size in axes if letter == "D")
-            width = math.prod(step)
-            if width > MAX_FEATURES:
-                raise InputError(
-                    f"{path}: expected at most {MAX_FEATURES:,} numbers in a time step, got "
-                    f"{width:,}; if its axes are in another order, name them with --layout"
-                )
-            check_frames(path, stored.longest(dict(axes)["T"]))
-            frames += math.prod(stored.shape) // width
-            widths.add(width)
-        if len(widths) > 1:
-            raise Damaged(f"its arrays differ in width: {sorted(widths)}")
-        return Header((widths.pop(),), frames, step_shape=step, note=arrays[0].note)
-
+class _Vectors(cache.Reader):
     def plan(self, headers: dict[str, Header]) -> Plan:
-        width, columns = commonest([(h.shape[0], h.columns) for h in headers.values()])
-        step = next(h.step_shape for h in headers.values() if h.shape == (width,)) or (width,)
+        """The width that most files have, and their commonest names, as the first with them has."""
+        ((width, _),) = Counter(math.prod(h.shape) for h in headers.values()).most_common(1)
+        usual = [header for header in headers.values() if math.prod(header.shape) == width]
+        alike: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+        for names in (header.details for header in usual if header.details):
+            alike.setdefault(tuple(sorted(map(str.casefold, names))), []).append(names)
+        columns, step = max(alike.values(), key=len, default=[()])[0], usual[0].shape or (1,)
         return {"shape": [width], "dtype": "float32", "columns": [*columns], "step_shape": [*step]}
 
-    def decode(self, name: str, plan: Plan, out: Writer) -> None:
-        path, (width,) = self.root / name, plan["shape"]
-        notes, filled = list[str](), 0
-        if suffix(name) not in ARRAYS:
-            series = self._table(name, tuple(plan["columns"]))
-            for label, values in zip(_suffixes(series), series.values, strict=True):
-                filled += _write(values.T, label, width, series.channels, out)
-            notes += series.notes
-        for stored in stored_arrays(path) if suffix(name) in ARRAYS else ():
+
+@dataclass
+class _Arrays(_Vectors):
+    layout: str | None
+    step_shape: tuple[int, ...]
+
+    def probe(self, name: str) -> Header:
+        frames = 0
+        for stored in (arrays := stored_arrays(self.root / name)):
+            axes = list(zip(self._layout(stored), stored.shape, strict=True))
+            step = tuple(size for letter, size in axes if letter == "D")
+            FEATURES.check(stored.path, math.prod(step))
+            FRAMES.check(stored.path, stored.longest(dict(axes)["T"]))
+            frames += math.prod(stored.shape) // math.prod(step)
+        return Header(step, frames, note=arrays[0].note)
+
+    def decode(self, name: str, out: Writer) -> None:
+        def sequences(stored: StoredArray) -> Iterable[tuple[str, np.ndarray]]:
             layout = self._layout(stored)
-            array = arranged(stored.mapped(), layout, "NTD")
-            for label, steps in stored.recordings(array, "N" in layout):
-                filled += _write(steps, label, width, (), out)
-        notes += [f"{filled:,} missing value{'s' * (filled > 1)} interpolated"] * (filled > 0)
-        out.note = "; ".join(notes)
+            return stored.recordings(arranged(stored.mapped(), layout, "NTD"), "N" in layout)
+
+        _write(chain.from_iterable(map(sequences, stored_arrays(self.root / name))), (), out)
 
     def _layout(self, stored: StoredArray) -> str:
         if self.layout is not None:
@@ -201,45 +176,78 @@ class _Reader:
         single = stored.offsets or len(stored.shape) < 3 or skeleton
         return ("T" if single else "NT").ljust(len(stored.shape), "D")
 
-    def _table(self, name: str, usual: tuple[str, ...]) -> SeriesSet:
-        if self._last and self._last[0] == name and usual == self._last[1].channels:
-            return self._last[1]  # A lone table is read once, and not again to decode it.
-        path, form = self.root / name, _FORMS.get(self.layout)
-        if self.layout and not form:
-            raise InputError(f"expected --layout TD, NT or TN for a table, got {self.layout}")
+
+@dataclass
+class Tables(_Vectors):
+    """Tables whose columns are matched by name. ``held`` of them are not read a second time."""
+
+    request: Request
+    held: int = 1
+
+    def __post_init__(self) -> None:
+        self._alone = lru_cache(self.held)(self._read)
+
+    def probe(self, name: str) -> Header:
+        series = self._alone(name)
+        frames = sum(values.shape[1] for values in series.values)
+        return Header(series.values[0].shape[:1], frames, series.channels)
+
+    def matched(self, name: str, plan: Plan) -> SeriesSet:
+        series, usual = self._alone(name), tuple(plan["columns"])
+        series = series if series.channels in (usual, ()) else self._read(name, usual)
+        _check_width(len(series.values[0]), plan)
+        return series
+
+    def decode(self, name: str, out: Writer) -> None:
+        series = self.matched(name, out.plan)
+        out.note = "; ".join(series.notes)
+        _write(
+            zip(_suffixes(series), map(np.transpose, series.values), strict=True),
+            series.channels,
+            out,
+        )
+
+    def _read(self, name: str, usual: Sequence[str] = ()) -> SeriesSet:
+        path, request = self.root / name, self.request
+        if suffix(unpacked(name)) in ARCHIVES and not request.vectors:
+            request = replace(request, form=None)
         try:
-            series = read_file(path, Request(self.flags, form, True, wanted=self.columns), usual)
+            return read_file(path, request, usual)
         except InputError as error:
             if len(self.names) == 1:
                 raise
             raise Damaged(str(error).replace(str(path), "").lstrip(":, ")) from error
-        self._last = name, series
-        return series
 
 
-def _write(steps: np.ndarray, label: str, width: int, columns: Sequence[str], out: Writer) -> int:
-    """Write a sequence with its gaps filled, and return how many values that took."""
-    if (found := math.prod(steps.shape[1:])) != width:
-        raise Damaged(f"it has {found} numbers in a time step, and most files have {width}")
-    of, filled, done = f" of {label}" * bool(label), 0, 0
-    if any(np.isnan(block).any() for block in blocks(steps)):
-        # Steps that are all NaN may pad the end, to give unequal sequences one shape.
-        known = ~np.isnan(steps).reshape(-1, width)
-        known = known[: len(np.trim_zeros(known.any(1), "b"))]
-        steps = np.array(steps[: len(known)], np.result_type(steps, np.float32)).reshape(-1, width)
-        for column in np.flatnonzero(~known.all(0)).tolist():
-            if not (own := known[:, column]).any():
+def _check_width(found: int, plan: Plan) -> None:
+    if [found] != plan["shape"]:
+        raise Damaged(f"it has {found} numbers in a time step, and most have {plan['shape'][0]}")
+
+
+def _write(
+    sequences: Iterable[tuple[str, np.ndarray]], columns: Sequence[str], out: Writer
+) -> None:
+    """Write a file's sequences, each with its name's suffix, and fill their gaps."""
+    filled = 0
+    for label, steps in sequences:
+        _check_width(width := math.prod(steps.shape[1:]), out.plan)
+        of = f" of {label}" * bool(label)
+        if any(np.isnan(block).any() for block in blocks(steps)):
+            table = pd.DataFrame(steps.reshape(-1, width), dtype=float)
+            # Steps that are all NaN may pad the end, to give unequal sequences one shape.
+            table = table[: len(np.trim_zeros(table.notna().any(axis=1).to_numpy(), "b"))]
+            for column in np.flatnonzero(table.count() < min(1, len(table))).tolist():
                 name = repr(columns[column]) if columns else column + 1
                 raise Damaged(f"column {name}{of} has no value at any time step")
-            values, times = steps[:, column], np.arange(len(own))
-            values[~own] = np.interp(times[~own], times[own], values[own])
-        filled = int((~known).sum())
-    for block in blocks(steps):
-        with np.errstate(over="ignore"):
-            values = block.reshape(len(block), width).astype(np.float32)
-        for step in np.flatnonzero(~np.isfinite(values).all(1)):
-            raise Damaged(f"a value is infinite at time step {done + step}{of}")
-        out.write(values)
-        done += len(values)
-    out.end(label)
-    return filled
+            filled += table.isna().to_numpy().sum()
+            steps = table.interpolate(limit_direction="both").to_numpy()
+        for block in blocks(steps):
+            with np.errstate(over="ignore"):
+                values = block.reshape(len(block), width).astype(np.float32)
+            for step in np.flatnonzero(~np.isfinite(values).all(1)):
+                raise Damaged(f"a value is infinite at time step {out.length + step}{of}")
+            out.write(values)
+        out.end(label)
+    if filled:
+        count = f"{filled:,} missing value{'s' * int(filled > 1)} interpolated"
+        out.note = f"{out.note}; {count}" if out.note else count

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
@@ -15,11 +15,11 @@ from av.stream import Disposition
 from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
-from flowkit_examples.data.cache import Header, Writer
+from flowkit_examples.data.cache import Header
 from flowkit_examples.data.damage import Damaged
-from flowkit_examples.data.limits import check_frames, check_pixels
+from flowkit_examples.data.limits import PIXELS
 from flowkit_examples.data.listing import VIDEOS
-from flowkit_examples.data.read.framing import Framing, Options, play
+from flowkit_examples.data.read.framing import Framing, Page
 from flowkit_examples.data.read.media import UNKNOWN_FRAMES, listening, open_media, packets
 
 # Without the last two, FFmpeg's conversion to RGB is darker by a level or two.
@@ -48,33 +48,27 @@ _BT2020_TO_BT709 = np.array(
 )
 
 
-def probe(path: Path, options: Options) -> Header:
+def probe(path: Path, framing: Framing) -> Header:
     with _open(path) as video:
         stream = video.stream
         seconds = float((stream.duration or 0) * (stream.time_base or 0))
         seconds = seconds or (video.container.duration or 0) / av.time_base
-        if options.fps:
-            frames = int(seconds * options.fps)
+        if framing.fps:
+            frames = int(seconds * framing.fps)
         else:
             # A stream of variable rate may give its clock's rate, such as 90000, for its own.
             usual = int(seconds * min(float(stream.average_rate or 0), 60))
             frames = stream.frames if 0 < stream.frames < UNKNOWN_FRAMES else usual
-        check_frames(path, frames)
         for frame in video.frames():
-            return Header((3, *video.size(frame)), frames)
+            return Header((3, *video.size(frame)[::-1]), frames)
     raise Damaged("it holds no frames")
 
 
-def decode(path: Path, options: Options, framing: Framing, out: Writer) -> None:
+def pages(path: Path, framing: Framing) -> Iterator[Page]:
     with _open(path) as video:
-        play(video.shown(), lambda frame: video.fit(frame, framing), options.fps, out)
-
-
-def whole(path: Path) -> Iterator[tuple[Image.Image, float]]:
-    """Each frame at its size on screen, with the seconds until the next."""
-    with _open(path) as video:
-        for frame, seconds in video.shown(held=True):
-            yield video.picture(frame, 1).resize(video.size(frame)[::-1]), seconds
+        show = partial(video.picture, framing=framing)
+        for frame, seconds in video.shown(held=not framing.size):  # Only a stream has no size.
+            yield Page(frame, show, seconds, size=video.size(frame))
 
 
 class _Video:
@@ -89,7 +83,7 @@ class _Video:
         stream = max(streams, key=lambda s: bool(s.disposition & Disposition.default))
         if stream.codec_context is None:
             raise Damaged("FFmpeg has no decoder for its video track")
-        check_pixels(file.name, stream.height, stream.width)
+        PIXELS.check(file.name, stream.height * stream.width)
         self.file, self.container, self.stream = file, container, stream
         # PyAV gives a QuickTime or Matroska file's crop only in its description of the streams.
         with listening():
@@ -121,7 +115,7 @@ class _Video:
                 count += 1
                 yield frame
 
-    def shown(self, held: bool = False) -> Iterator[tuple[av.VideoFrame, float]]:
+    def shown(self, held: bool) -> Iterator[tuple[av.VideoFrame, float]]:
         """Each frame, with the seconds until the next. Only if ``held`` may the last stay long."""
         tick = float(self.stream.time_base or 0)
         step = 1 / float(self.stream.guessed_rate or 25)
@@ -142,19 +136,16 @@ class _Video:
             yield last, stated if held else min(step, stated)
 
     def size(self, frame: av.VideoFrame) -> tuple[int, int]:
-        """Height and width on screen."""
+        """Width and height on screen."""
         height = max(1, frame.height - self.top - self.bottom)
         pixel_aspect = float(self.stream.sample_aspect_ratio or 1)
         width = max(1, round((frame.width - self.left - self.right) * pixel_aspect))
-        return (width, height) if self.matrix in _TURNS and not self.matrix[0] else (height, width)
+        return (height, width) if self.matrix in _TURNS and not self.matrix[0] else (width, height)
 
-    def fit(self, frame: av.VideoFrame, framing: Framing) -> np.ndarray:
-        height, width = self.size(frame)
-        stored = frame.height - self.top - self.bottom, frame.width - self.left - self.right
-        return framing.fit(self.picture(frame, framing.reduction(*stored)), width / height)
-
-    def picture(self, frame: av.VideoFrame, factor: int) -> Image.Image:
-        """The frame upright, and ``factor`` times smaller."""
+    def picture(self, frame: av.VideoFrame, framing: Framing) -> Image.Image:
+        """The frame upright, and shrunk as far as the framing allows."""
+        right, bottom = frame.width - self.right, frame.height - self.bottom
+        factor = framing.reduction(right - self.left, bottom - self.top)
         alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
         hdr = frame.color_trc in (_PQ, _HLG)
         if frame.colorspace == 3:  # A reserved number, which some encoders write for no matrix.
@@ -168,7 +159,6 @@ class _Video:
             interpolation=_SCALING,
             threads=1,
         ).to_ndarray()
-        right, bottom = frame.width - self.right, frame.height - self.bottom
         small = small[self.top // factor : bottom // factor, self.left // factor : right // factor]
         if hdr:  # A few rows at a time stay in the processor's cache.
             rows = np.array_split(small, 1 + small.size // 2**17)
