@@ -7,11 +7,10 @@ imported on first use.
 
 from flowkit.metrics._dci import DCI, dci, dci_from_importances
 from flowkit.metrics._forecasts import coverage, crps
+from flowkit.metrics._gaps import mig, sap
 from flowkit.metrics._interventions import beta_vae_score, factor_vae_score
 from flowkit.metrics._judge import JudgeScores, judge_scores
-from flowkit.metrics._mig import mig
 from flowkit.metrics._probe import probe_accuracy
-from flowkit.metrics._sap import sap
 
 __all__ = [
     "DCI",

@@ -5,15 +5,15 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
 
 from flowkit.spatial._base import Diffeomorphism, Family, FieldMap, Parametrised
-from flowkit.spatial._checks import check_sizes, checked_rows, no_autocast
+from flowkit.spatial._checks import check_sizes, checked_rows
 from flowkit.spatial._exponential import affine_exp
-from flowkit.spatial._matrices import adjugate, apply, aspect, determinant, homogeneous
+from flowkit.spatial._matrices import apply, aspect, homogeneous, inverse_and_determinant
 from flowkit.spatial._projective import Projective, ProjectiveProduct
 
 
@@ -25,11 +25,6 @@ class Affine(Projective):
         >>> (shift @ shift).matrix.tolist()
         [[[1.0, 0.5], [0.0, 1.0]]]
     """
-
-    @property
-    @abstractmethod
-    def inv(self) -> Affine:
-        """The exact inverse, x ↦ A⁻¹(x − b)."""
 
     def _after(self, first: Diffeomorphism) -> Diffeomorphism:
         return AffineProduct(self, first) if isinstance(first, Affine) else super()._after(first)
@@ -55,10 +50,6 @@ class AffineProduct(Affine, ProjectiveProduct):
     _second: Affine
     _first: Affine
 
-    @property
-    def inv(self) -> Affine:
-        return AffineProduct(self._first.inv, self._second.inv)
-
     def _rows(self, dtype: torch.dtype) -> Tensor:
         return self._second._rows(dtype) @ homogeneous(self._first._rows(dtype))
 
@@ -68,9 +59,7 @@ class ExponentialMap(FieldMap, Affine):
 
     def velocity(self, points: Tensor) -> Tensor:
         """The field at points ``(N, ndim)`` or ``(B, N, ndim)``, of shape ``(B, N, ndim)``."""
-        points, dtype = self._prepare(points)
-        with no_autocast(points.device):
-            return apply(self._theta.to(points.dtype), points).to(dtype).contiguous()
+        return self._at(points, lambda x: apply(self._theta.to(x.dtype), x))
 
     def _rows(self, dtype: torch.dtype) -> Tensor:
         return affine_exp(self._theta.to(dtype))
@@ -87,7 +76,7 @@ class DecomposedMap(Parametrised, Affine):
     _inverted: bool = False
 
     @property
-    def inv(self) -> Affine:
+    def inv(self) -> Self:
         return replace(self, _inverted=not self._inverted)
 
     def _rows(self, dtype: torch.dtype) -> Tensor:
@@ -120,12 +109,13 @@ class MatrixMap(Parametrised, Affine):
     _inverted: bool = False
 
     @property
-    def inv(self) -> Affine:
+    def inv(self) -> Self:
         if self._inverted:
             return replace(self, _inverted=False)
         linear = self._forward_rows(self._theta.dtype).detach()[:, :, :-1]
         # Rounding often hides a determinant of zero, but then it leaves a huge condition number.
-        condition = (_inverse(linear).abs() * linear.abs().sum(2)[:, None]).sum(2).amax(1)
+        inverse, _ = inverse_and_determinant(linear)
+        condition = (inverse.abs() * linear.abs().sum(2)[:, None]).sum(2).amax(1)
         theta = checked_rows(
             self._theta,
             condition * torch.finfo(linear.dtype).eps < 0.25,
@@ -140,17 +130,13 @@ class MatrixMap(Parametrised, Affine):
 
     def _rows(self, dtype: torch.dtype) -> Tensor:
         rows = self._forward_rows(dtype)
-        return _undoing(_inverse(rows[:, :, :-1]), rows[:, :, -1:]) if self._inverted else rows
+        if not self._inverted:
+            return rows
+        return _undoing(inverse_and_determinant(rows[:, :, :-1])[0], rows[:, :, -1:])
 
     def _logdet(self, dtype: torch.dtype) -> Tensor:
-        linear = self._forward_rows(dtype)[:, :, :-1]
-        logdet = determinant(linear, adjugate(linear)).abs().log()
+        logdet = inverse_and_determinant(self._forward_rows(dtype)[:, :, :-1])[1].abs().log()
         return -logdet if self._inverted else logdet
-
-
-def _inverse(linear: Tensor) -> Tensor:
-    cofactors = adjugate(linear)
-    return cofactors / determinant(linear, cofactors)[:, None, None]
 
 
 class _AffineFamily(Family):

@@ -106,19 +106,13 @@ class RandomCPAB(GeometricAugmentationBase2D):
         undone = self.apply_transform(input, {"theta": theta}, flags | overrides)
         return torch.where(theta.any(1).to(input.device)[:, None, None, None], undone, input)
 
-    def transform_boxes(self, input: Boxes, params: Params, *_: Any, **__: Any) -> Boxes:
+    def transform_boxes(self, input: Marks, params: Params, *_: Any, **__: Any) -> Marks:
         return self._moved(input, params, 1)
 
-    def inverse_boxes(self, input: Boxes, params: Params, *_: Any, **__: Any) -> Boxes:
+    def inverse_boxes(self, input: Marks, params: Params, *_: Any, **__: Any) -> Marks:
         return self._moved(input, params, -1)
 
-    def transform_keypoints(
-        self, input: Keypoints, params: Params, *_: Any, **__: Any
-    ) -> Keypoints:
-        return self._moved(input, params, 1)
-
-    def inverse_keypoints(self, input: Keypoints, params: Params, *_: Any, **__: Any) -> Keypoints:
-        return self._moved(input, params, -1)
+    transform_keypoints, inverse_keypoints = transform_boxes, inverse_boxes
 
     def _moved(self, marks: Marks, params: Params, direction: int) -> Marks:
         data, shape = marks.data, params["forward_input_shape"].tolist()[-2:]
@@ -143,11 +137,8 @@ class RandomCPAB(GeometricAugmentationBase2D):
 
 
 def _every_theta(params: Params) -> Tensor:
-    """A row for each image, of zeros if it is skipped. Kornia 0.8 draws none for those."""
-    theta, applied = params["theta"], (params["batch_prob"] > 0.5).to(params["theta"].device)
-    if len(theta) == len(applied):
-        return theta * applied[:, None]
-    return theta.new_zeros(len(applied), theta.shape[1]).index_put((applied,), theta)
+    """A row for each image, of zeros if it is skipped."""
+    return params["theta"] * (params["batch_prob"] > 0.5).to(params["theta"].device)[:, None]
 
 
 def _outlines(corners: Tensor) -> Tensor:

@@ -79,14 +79,12 @@ class Diffeomorphism(ABC):
 
     @property
     @abstractmethod
-    def inv(self) -> Diffeomorphism:
+    def inv(self) -> Self:
         """The exact inverse."""
 
     def __call__(self, points: Tensor) -> Tensor:
         """Move points of shape ``(N, ndim)`` or ``(B, N, ndim)``, giving ``(B, N, ndim)``."""
-        points, dtype = self._prepare(points)
-        with no_autocast(points.device):
-            return self._move(points).to(dtype).contiguous()
+        return self._at(points, self._move)
 
     def with_logdet(self, points: Tensor) -> tuple[Tensor, Tensor]:
         r"""The moved points, and :math:`\log|\det J|` at each point, of shape ``(B, N)``."""
@@ -94,9 +92,6 @@ class Diffeomorphism(ABC):
         with no_autocast(points.device):
             moved, logdet = self._move_with_logdet(points)
         return moved.to(dtype).contiguous(), logdet.to(dtype).contiguous()
-
-    def __matmul__(self, first: Diffeomorphism) -> Diffeomorphism:
-        return self.after(first)
 
     def after(self, first: Diffeomorphism) -> Diffeomorphism:
         """``self @ first``, for ``torch.compile``, which follows ``@`` on tensors alone."""
@@ -106,6 +101,8 @@ class Diffeomorphism(ABC):
                 "to move points, call t(points)"
             )
         return self._after(first)
+
+    __matmul__ = after
 
     def _after(self, first: Diffeomorphism) -> Diffeomorphism:
         return Composition(self, first)
@@ -194,6 +191,12 @@ class Diffeomorphism(ABC):
     def _move(self, points: Tensor) -> Tensor:
         return self._move_with_logdet(points)[0]
 
+    def _at(self, points: Tensor, function: Change) -> Tensor:
+        """A function of checked points, computed in the working precision."""
+        points, dtype = self._prepare(points)
+        with no_autocast(points.device):
+            return function(points).to(dtype).contiguous()
+
     def _prepare(self, points: Tensor) -> tuple[Tensor, torch.dtype]:
         """Points with a batch axis in the working precision, and the dtype of the result."""
         check_floating("points", points)
@@ -261,8 +264,8 @@ class Composition(Diffeomorphism):
         return type(self)(self._second._changed(change, dtype), self._first._changed(change, dtype))
 
     @property
-    def inv(self) -> Diffeomorphism:
-        return self._first.inv.after(self._second.inv)
+    def inv(self) -> Self:
+        return type(self)(self._first.inv, self._second.inv)
 
     def _move(self, points: Tensor) -> Tensor:
         return self._second._move(self._first._move(points))

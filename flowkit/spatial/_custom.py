@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -68,7 +69,7 @@ class CustomMap(Parametrised):
     _inverted: bool = False
 
     @property
-    def inv(self) -> Diffeomorphism:
+    def inv(self) -> Self:
         return replace(self, _inverted=not self._inverted)
 
     def _move_with_logdet(self, points: Tensor) -> tuple[Tensor, Tensor]:

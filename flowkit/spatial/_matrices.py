@@ -29,16 +29,14 @@ def _ratios(shape: tuple[int, ...]) -> list[list[float]]:
     return [[*(other / extent for other in extents), 1] for extent in extents]
 
 
-def adjugate(linear: Tensor) -> Tensor:
-    """det(A) A⁻¹, for one to three rows."""
+def inverse_and_determinant(linear: Tensor) -> tuple[Tensor, Tensor]:
+    """A⁻¹ and det(A) from the adjugate, for one to three rows."""
     if linear.shape[1] == 1:
-        return torch.ones_like(linear)
-    if linear.shape[1] == 2:
+        adjugate = torch.ones_like(linear)
+    elif linear.shape[1] == 2:
         a, b, c, d = linear.flatten(1).unbind(1)
-        return torch.stack([d, -b, -c, a], 1).view(-1, 2, 2)
-    return torch.linalg.cross(linear.roll(-1, 1), linear.roll(1, 1)).mT
-
-
-def determinant(linear: Tensor, cofactors: Tensor) -> Tensor:
-    """det(A), from A and its adjugate."""
-    return (linear[:, 0] * cofactors[:, :, 0]).sum(1)
+        adjugate = torch.stack([d, -b, -c, a], 1).view(-1, 2, 2)
+    else:
+        adjugate = torch.linalg.cross(linear.roll(-1, 1), linear.roll(1, 1)).mT
+    determinant = (linear[:, 0] * adjugate[:, :, 0]).sum(1)
+    return adjugate / determinant[:, None, None], determinant

@@ -26,11 +26,6 @@ class Projective(Diffeomorphism):
         with no_autocast(self._layout.device):
             return self._finite(self._matrix(working_dtype(dtype))).to(dtype)
 
-    @property
-    @abstractmethod
-    def inv(self) -> Projective:
-        """The exact inverse."""
-
     def _after(self, first: Diffeomorphism) -> Diffeomorphism:
         if isinstance(first, Projective):
             return ProjectiveProduct(self, first)
@@ -64,10 +59,6 @@ class ProjectiveProduct(Projective, Composition):
     _second: Projective
     _first: Projective
 
-    @property
-    def inv(self) -> Projective:
-        return ProjectiveProduct(self._first.inv, self._second.inv)
-
     def _matrix(self, dtype: torch.dtype) -> Tensor:
         return self._second._matrix(dtype) @ self._first._matrix(dtype)
 
@@ -80,10 +71,11 @@ class HomographyMap(FieldMap, Projective):
 
     def velocity(self, points: Tensor) -> Tensor:
         """The field at points ``(N, 2)`` or ``(B, N, 2)``, of shape ``(B, N, 2)``."""
-        points, dtype = self._prepare(points)
-        with no_autocast(points.device):
-            lifted = apply(self._theta.to(points.dtype), points)
-        return (lifted[..., :2] - points * lifted[..., 2:]).to(dtype).contiguous()
+        return self._at(points, self._velocity)
+
+    def _velocity(self, points: Tensor) -> Tensor:
+        lifted = apply(self._theta.to(points.dtype), points)
+        return lifted[..., :2] - points * lifted[..., 2:]
 
     def _matrix(self, dtype: torch.dtype) -> Tensor:
         return affine_exp(pad(self._theta.to(dtype), (0, 1)))[:, :, :3]

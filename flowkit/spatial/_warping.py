@@ -1,6 +1,5 @@
 """Resampling signals, images and volumes through a transform."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -8,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from flowkit.spatial._affine import AffineMatrix
 from flowkit.spatial._base import Diffeomorphism, Family, Layout
 from flowkit.spatial._checks import (
     check_sizes,
@@ -76,9 +76,10 @@ def warp(
         tensor([[[1., 1., 2., 3., 4.]]])
     """
     layout = _check_images(images, t, mode)
-    _check_options(t.ndim, size, mode, padding, fill, antialias, stride)
+    _check_options(mode, padding, fill, antialias)
+    check_stride(stride)
     shape = tuple(images.shape[2:])
-    size = shape if size is None else tuple(size)
+    size = shape if size is None else check_sizes("size", size, t.ndim, least=1)
     dtype = working_dtype(layout.dtype)
     with no_autocast(images.device):
         sources, finite = _moved_grid(t.inv, size, dtype, stride)
@@ -133,18 +134,7 @@ def _check_images(images: Tensor, t: Diffeomorphism, mode: str) -> Layout:
     return t._layout.joined(Layout(images.shape[0], t.ndim, dtype, images.device), "images")
 
 
-def _check_options(
-    ndim: int,
-    size: Sequence[int] | None,
-    mode: str,
-    padding: str,
-    fill: float,
-    antialias: bool,
-    stride: int,
-) -> None:
-    check_stride(stride)
-    if size is not None:
-        check_sizes("size", size, ndim, least=1)
+def _check_options(mode: str, padding: str, fill: float, antialias: bool) -> None:
     for name, value, choices in ("mode", mode, MODES), ("padding", padding, PADDINGS):
         if value not in choices:
             raise ValueError(f"expected a {name} among {list(choices)}, got {value!r}")
@@ -183,10 +173,10 @@ class SpatialTransformer(nn.Module):
         super().__init__()
         if not isinstance(family, Family):
             raise TypeError(f"expected a family such as AffineExpm(), got {family!r}")
-        # A misspelt option fails here, and not in the first forward pass.
-        options = inspect.signature(warp).bind(None, None, **warp_options)
-        options.apply_defaults()
-        _check_options(family.ndim, **options.kwargs)
+        # On an empty batch, so that a wrong option fails here and not in the first forward pass.
+        affine = AffineMatrix(family.ndim)
+        nothing = torch.empty(0, 1, *[1] * family.ndim), affine(torch.empty(0, affine.num_params))
+        warp(*nothing, **warp_options)
         self.family, self.localizer, self.warp_options = family, localizer, warp_options
 
     def forward(self, images: Tensor) -> tuple[Tensor, Diffeomorphism]:

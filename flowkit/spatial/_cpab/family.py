@@ -56,11 +56,11 @@ class CPABMap(FieldMap):
 
     def velocity(self, points: Tensor) -> Tensor:
         """The field at points ``(N, ndim)`` or ``(B, N, ndim)``, of shape ``(B, N, ndim)``."""
-        points, dtype = self._prepare(points)
+        return self._at(points, self._velocity)
+
+    def _velocity(self, points: Tensor) -> Tensor:
         _check_finite(points)
-        with no_autocast(points.device):
-            velocities = self._theta.to(points.dtype)
-            return vectorised.velocity(self._cells, self._border, velocities, points).to(dtype)
+        return vectorised.velocity(self._cells, self._border, self._theta.to(points.dtype), points)
 
     def _move_with_logdet(self, points: Tensor) -> tuple[Tensor, Tensor]:
         _check_finite(points)
@@ -126,7 +126,6 @@ class CPAB(Family):
         def __call__(self, theta: Tensor) -> CPABMap: ...
 
     _like: Tensor
-    sliding = volume_preserving = False
 
     def __init__(
         self,
@@ -149,7 +148,8 @@ class CPAB(Family):
                 raise TypeError(f"expected {name} as True or False, got {value!r}")
         if backend not in _BACKENDS:
             raise ValueError(f"expected a backend among {list(_BACKENDS)}, got {backend!r}")
-        mesh = build_mesh(cells, _border(zero_boundary, sliding))
+        self._border = "sliding" if sliding else "fixed" if zero_boundary else "free"
+        mesh = build_mesh(cells, self._border)
         if not len(mesh.vertices):
             raise ValueError(
                 f"cells={cells} has every vertex on the fixed border; "
@@ -166,10 +166,6 @@ class CPAB(Family):
         # The mesh stays in float64, so that .float().double() loses nothing. This buffer
         # only follows the module's dtype and device.
         self.register_buffer("_like", torch.zeros(()), persistent=False)
-
-    @property
-    def _border(self) -> str:
-        return _border(self.zero_boundary, self.sliding)
 
     @property
     def vertices(self) -> Tensor:
@@ -252,10 +248,6 @@ class CPAB(Family):
             theta = theta * constant(theta, tangential, self.cells, self._border)
         velocities = theta.unflatten(1, (self.num_params // self.ndim, self.ndim))
         return CPABMap(velocities, self.ndim, dtype, self.cells, self._border, self.backend)
-
-
-def _border(zero_boundary: bool, sliding: bool) -> str:
-    return "sliding" if sliding else "fixed" if zero_boundary else "free"
 
 
 def _vertices(cells: tuple[int, ...], border: str) -> np.ndarray:

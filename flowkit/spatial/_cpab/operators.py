@@ -6,6 +6,7 @@ another. The operators are ``flowkit::cpab_flow`` and ``flowkit::cpab_pull_back`
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ def integrate(velocities: Tensor, points: Tensor, setting: Setting) -> Tensors:
     if not under_torch_func() and resolved(setting.backend, points) == "torch":
         return _guarded(partial(_plain, setting), velocities, points)
     needs_grad = torch.is_grad_enabled() and (velocities.requires_grad or points.requires_grad)
-    return _Rows.apply(_Flow(setting, {} if needs_grad else None), velocities, points)
+    return _Rows.apply(_Step(setting, kept={} if needs_grad else None), velocities, points)
 
 
 def _plain(setting: Setting, velocities: Tensor, points: Tensor) -> Tensors:
@@ -89,46 +90,29 @@ def _pull_back(function: Function, inputs: int, *tensors: Tensor) -> Tensors:
     return torch.func.vjp(function, *tensors[:inputs])[1](tensors[inputs:])
 
 
+@dataclass
 class _Step:
-    """A function that treats each row apart, in plain PyTorch."""
+    """The flow or one of its derivatives. A backend has kernels for it and its first pull-back."""
 
-    def __init__(self, plain: Function) -> None:
-        self.plain = plain
+    setting: Setting
+    pulled: tuple[int, ...] = ()
+    """For each time that it has been pulled back, the number of inputs that it had."""
+    kept: dict | None = None
+    """The tapes. They go with the backward pass, which a graph can outlive, as in a log."""
 
     def run(self, *tensors: Tensor) -> Tensors:
+        if len(self.pulled) < 2:
+            kept, self.kept = self.kept, None if self.pulled else self.kept
+            return _run(self.setting, *tensors, kept=kept)
+        function = partial(_guarded, partial(_plain, self.setting))
+        for inputs in self.pulled:
+            function = partial(_pull_back, function, inputs)
         with no_autocast(tensors[0].device):
-            return tuple(x.clone() for x in self.plain(*tensors))
+            return tuple(x.clone() for x in function(*tensors))
 
     def pulled_back(self, inputs: int) -> "_Step":
-        return _Step(partial(_pull_back, self.plain, inputs))
-
-    def on_other_rows(self) -> "_Step":
-        return self
-
-
-class _Flow(_Step):
-    """The flow, or its pull-back, for which a backend has kernels. ``kept`` holds their tapes."""
-
-    def __init__(self, setting: Setting, kept: dict | None, backward: bool = False) -> None:
-        plain = partial(_guarded, partial(_plain, setting))
-        super().__init__(partial(_pull_back, plain, 2) if backward else plain)
-        self.setting, self.kept, self.backward = setting, kept, backward
-
-    def run(self, *tensors: Tensor) -> Tensors:
-        results = _run(self.setting, *tensors, kept=self.kept)
-        if self.backward:
-            self.kept = None
-        return results
-
-    def pulled_back(self, inputs: int) -> _Step:
-        if self.backward:
-            return super().pulled_back(inputs)
-        # A graph can outlive its backward pass, as the loss in a log does; the tapes must not.
         kept, self.kept = self.kept, None
-        return _Flow(self.setting, kept, backward=True)
-
-    def on_other_rows(self) -> _Step:
-        return _Flow(self.setting, None, self.backward)
+        return _Step(self.setting, (*self.pulled, inputs), kept)
 
 
 class _Rows(torch.autograd.Function):
@@ -156,13 +140,13 @@ class _Rows(torch.autograd.Function):
         # A pull-back is linear in the gradients that it takes, and its transpose pushes forward.
         inputs = ctx.saved_tensors
         zeros = [inputs[0].new_zeros(shape) for shape in ctx.shapes]
-        step = ctx.step.on_other_rows().pulled_back(len(inputs))
+        step = replace(ctx.step, kept=None).pulled_back(len(inputs))
         step = step.pulled_back(len(inputs) + len(zeros))
         return _Rows.apply(step, *inputs, *zeros, *tangents)[len(inputs) :]
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], step: _Step, *tensors: Tensor) -> tuple:
-        return _folded(partial(_Rows.apply, step.on_other_rows()), info, axes[1:], tensors)
+        return _folded(partial(_Rows.apply, replace(step, kept=None)), info, axes[1:], tensors)
 
 
 def _folded(function: Function, info: Any, axes: Sequence[int | None], tensors: Tensors) -> tuple:
@@ -180,8 +164,7 @@ def _define(name: str, inputs: str, shapes: Function) -> None:
     name = f"flowkit::{name}"
     schema = f"({inputs}, int[] cells, str border, str backend) -> (Tensor, Tensor)"
     # A CUDA graph can hold neither a loop that waits nor the first upload of a table.
-    tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
-    torch.library.define(name, schema, tags=tags)
+    torch.library.define(name, schema, tags=[torch.Tag.cudagraph_unsafe])
     operator = getattr(torch.ops.flowkit, name.removeprefix("flowkit::"))
 
     def run(*arguments: Any) -> Tensors:
@@ -206,7 +189,7 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple:
     if is_recorded(grads[0]):
         pull_back = torch.ops.flowkit.cpab_pull_back
         return *pull_back(*ctx.saved_tensors, *grads, *ctx.setting), None, None, None
-    step = _Flow(Setting(tuple(cells), border, backend), None, backward=True)
+    step = _Step(Setting(tuple(cells), border, backend), (2,))
     return *_Rows.apply(step, *ctx.saved_tensors, *grads), None, None, None
 
 
