@@ -1,10 +1,16 @@
 """Real processes for tests, forked from a server that has paid for the imports once."""
 
+import contextlib
+import io
 import multiprocessing
 import os
-import subprocess
+import runpy
+import signal
 import sys
+import uuid
 from pathlib import Path
+
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 ROOT = Path(__file__).parents[1]
 
@@ -32,10 +38,31 @@ def _run(function, arguments, environment):
     function(*arguments)
 
 
-def torchrun(*arguments):
-    """Run two processes on this machine, and give what they printed."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command = [*launcher, "--standalone", "--local-addr", "127.0.0.1", *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def torchrun(script, *arguments, restarts=0, **environment):
+    """Run a script in two processes under torchrun's agent, and give what they printed."""
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=2,
+        run_id=str(uuid.uuid4()),
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        local_addr="127.0.0.1",
+        max_restarts=restarts,
+        start_method="forkserver",
+    )
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    try:
+        argv = [str(ROOT / script), *map(str, arguments)]
+        return "".join(elastic_launch(config, _as_main)(argv, environment).values())
+    finally:  # The agent leaves its own behind.
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _as_main(argv, environment):
+    sys.argv = argv
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        _run(runpy.run_path, (argv[0], None, "__main__"), environment)
+    return printed.getvalue()

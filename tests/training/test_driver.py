@@ -157,8 +157,8 @@ def test_a_batch_that_does_not_fit_gets_a_message(tmp_path, monkeypatch, capsys)
 
 def test_two_processes_with_unequal_items_outlive_a_kill_and_match_one(tmp_path, monkeypatch):
     argv = ["train", "--steps", 3, "--checkpoint-seconds", 0, "--out"]
-    monkeypatch.setenv("TOY_TROUBLE", "second 2 SIGKILL")
-    processes.torchrun("--max-restarts", 1, "-m", "tests.training.trouble", *argv, tmp_path / "two")
+    options = {"restarts": 1, "TOY_TROUBLE": "second 2 SIGKILL"}
+    processes.torchrun(trouble.__file__, *argv, tmp_path / "two", **options)
     monkeypatch.setattr(toy.Toy, "loss", trouble.ragged_loss)
     toy.main(*argv, tmp_path / "one")
     # Adam's first moments are averages of the gradients themselves.
