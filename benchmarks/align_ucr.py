@@ -35,8 +35,8 @@ def trained(name: str, **flags: Any) -> Aligner:
         options = Train(data=str(folder(name)), out=Path(out), **flags)
         with training_run(options, ALIGN.name) as run:
             data = ALIGN.read(run)
-            run.settled = asdict(ALIGN.configure(run, data))
-            ALIGN.fit(run, model := ALIGN.build(run.settled), data)
+            run.recipe = ALIGN.configure(run, data)
+            ALIGN.fit(run, model := run.recipe.build(), data)
     return model.requires_grad_(False)
 
 

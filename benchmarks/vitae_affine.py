@@ -14,7 +14,7 @@ from benchmarks.vitae_runs import PAGE, Scores, measure, missing, stored
 from flowkit_examples.training.pictures import save_figure
 from flowkit_examples.vitae.data import ImageSet
 from flowkit_examples.vitae.models.base import Autoencoder
-from flowkit_examples.vitae.scoring.likelihood import mean_elbo
+from flowkit_examples.vitae.scoring import mean_elbo
 
 FAMILIES = {"matrix": "AffineMatrix", "decomposed": "AffineDecomposed", "expm": "AffineExpm"}
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)

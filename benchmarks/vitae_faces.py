@@ -22,7 +22,7 @@ from benchmarks.vitae_runs import PAGE, Scores, finished, measure, missing
 from flowkit_examples import files, launch
 from flowkit_examples.vitae.data import ImageSet
 from flowkit_examples.vitae.models.base import Autoencoder, Warping
-from flowkit_examples.vitae.scoring.likelihood import mean_elbo
+from flowkit_examples.vitae.scoring import mean_elbo
 
 FOLDER = vitae_runs.RUNS / "faces"
 FLAGS = {"data": str(FOLDER), "split": str(FOLDER.with_suffix(".csv"))}

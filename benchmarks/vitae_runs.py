@@ -50,7 +50,7 @@ def measure(name: str, flags: Scores, score: Callable[[Autoencoder, ImageSet], S
 
     def scored(run: Any, model: Autoencoder, data: ImageSet) -> Scores:
         seconds = None if resume else round(time.process_time() - start)
-        settings.update(run.settled)
+        settings.update(dataclasses.asdict(run.recipe))
         figures = {"cpu_seconds": seconds, "parameters": model.count_parameters()}
         pages.store(f"vitae/{name}", settings, figures | score(model, data))
         return {}

@@ -20,15 +20,15 @@ from benchmarks.vitae_runs import PAGE, Scores, finished, measure, missing, spre
 from flowkit_examples.data.sets.mnist import perturb
 from flowkit_examples.vitae.data import ImageSet
 from flowkit_examples.vitae.models.base import Autoencoder
-from flowkit_examples.vitae.scoring import evaluate
-from flowkit_examples.vitae.scoring.factors import (
+from flowkit_examples.vitae.scoring import (
     SCORED_IMAGES,
     Coded,
     encode_all,
+    evaluate,
     factor_scores,
+    mean_elbo,
     neighbour_score,
 )
-from flowkit_examples.vitae.scoring.likelihood import mean_elbo
 
 MODELS = {
     "vae": "VAE",

@@ -63,7 +63,7 @@ class Data:
 
 
 def for_training(run: Run[Train]) -> Data:
-    flags, known = run.options, run.config()["data"] if run.stored_model() else {}
+    flags, known = run.options, run.config()["data"] if run.is_resumed else {}
     series, split = read(flags, channels=known.get("channels", ())), None
     if flags.split or flags.held_out:
         keys = _keys(flags, series) if flags.split else None

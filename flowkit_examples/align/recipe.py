@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import pydantic
 
+from flowkit_examples.align.model import Aligner
 from flowkit_examples.data.read.series import Layout
 from flowkit_examples.errors import InputError
 from flowkit_examples.training.options import Count, Rate, TrainOptions, Weight, Whole, at_most
@@ -37,6 +38,9 @@ class Recipe:
     steps: int = 400
     batch_size: int = 16
     learning_rate: float = 3e-3
+
+    def build(self) -> Aligner:
+        return Aligner(**vars(self.model))
 
 
 _PAPER = Settings(

@@ -18,7 +18,7 @@ from flowkit_examples.errors import InputError
 from flowkit_examples.training.driver import Application
 from flowkit_examples.training.folder import RunFolder
 from flowkit_examples.training.loop import Stage, fit
-from flowkit_examples.training.options import from_stored, overridden
+from flowkit_examples.training.options import overridden
 from flowkit_examples.training.run import Run
 
 # A further template needs this many series, and must explain this share of their first variance.
@@ -54,7 +54,7 @@ def load(run_folder: str | Path) -> Aligner:
         >>> aligned.shape, t.batch_size
         (torch.Size([4, 1, 16]), 4)
     """
-    return RunFolder(run_folder, ALIGN.name).load_model(ALIGN.build)
+    return RunFolder(run_folder, ALIGN.name).load_model(Recipe)
 
 
 def _configure(run: Run[Train], data: Data) -> Recipe:
@@ -71,7 +71,7 @@ def _configure(run: Run[Train], data: Data) -> Recipe:
 
 def _fit(run: Run[Train], model: Aligner, data: Data) -> None:
     """Align each class; or align all series, tell their shapes apart, and align each shape."""
-    recipe = overridden(from_stored(Recipe, run.settled), run.options)
+    recipe = overridden(run.recipe, run.options)
     (values, classes), (rows, held, _) = data.tensors, data.split
     series = select(data.series, rows.tolist())
     if run.is_writer:
@@ -112,9 +112,9 @@ def _shapes(model: Aligner, data: Data, most: int) -> Tensor:
 ALIGN = Application(
     name="align",
     options=Train,
+    recipe=Recipe,
     read=for_training,
     configure=_configure,
-    build=lambda stored: Aligner(**vars(from_stored(Recipe, stored).model)),
     fit=_fit,
     score=lambda run, model, data: all_scores(model, class_names(data.series), data),
     tables=score_tables,

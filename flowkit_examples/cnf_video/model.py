@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,6 @@ from flowkit_examples.cnf_video.recipe import Recipe
 from flowkit_examples.data.read.kinds import Kind
 from flowkit_examples.errors import InputError
 from flowkit_examples.training.folder import RunFolder
-from flowkit_examples.training.options import from_stored
 
 APPLICATION = "video"
 
@@ -44,6 +43,9 @@ class ModelConfig:
     def axes(self) -> int:
         """2 or 3 if each vector lists points of that many coordinates, and otherwise 0."""
         return axes_of(self.step_shape)
+
+    def build(self) -> "VideoModel":
+        return VideoModel(self)
 
 
 class VideoModel(nn.Module):
@@ -219,11 +221,7 @@ def load(run_folder: str | Path) -> VideoModel:
         >>> load(video_run).size
         8
     """
-    return RunFolder(run_folder, APPLICATION).load_model(build).requires_grad_(False)
-
-
-def build(stored: dict[str, Any]) -> VideoModel:
-    return VideoModel(from_stored(ModelConfig, stored))
+    return RunFolder(run_folder, APPLICATION).load_model(ModelConfig).requires_grad_(False)
 
 
 def _each_frame(apply: Callable[[Tensor], Tensor], x: Tensor, lengths: Tensor | None) -> Tensor:

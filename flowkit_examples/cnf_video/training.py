@@ -10,7 +10,7 @@ from torch import Tensor
 from flowkit.flows import frame_mask
 from flowkit_examples import pretrained
 from flowkit_examples.cnf_video.data import Dataset, open_for_training
-from flowkit_examples.cnf_video.model import APPLICATION, ModelConfig, VideoModel, build, load
+from flowkit_examples.cnf_video.model import APPLICATION, ModelConfig, VideoModel, load
 from flowkit_examples.cnf_video.models.baselines import CDSVAE, restyled
 from flowkit_examples.cnf_video.models.motion_prior import MotionPrior
 from flowkit_examples.cnf_video.recipe import MAX_WIDTH, Recipe, Train
@@ -23,7 +23,6 @@ from flowkit_examples.data import Clips
 from flowkit_examples.errors import InputError
 from flowkit_examples.training.driver import Application, Scores
 from flowkit_examples.training.loop import Stage
-from flowkit_examples.training.options import from_stored
 from flowkit_examples.training.run import Run
 
 _BORROWED = "autoencoder"
@@ -67,15 +66,12 @@ def _read(run: Run[Train]) -> Dataset:
 
 def _earlier(run: Run[Train]) -> ModelConfig:
     """The configuration that a resumed run began with, or else that of ``--autoencoder``."""
-    if stored := run.stored_model():
-        with run.reading("config.json"):
-            return from_stored(ModelConfig, stored)
-    return load(str(run.options.autoencoder)).config
+    return run.recipe or load(str(run.options.autoencoder)).config
 
 
 def _recipe(run: Run[Train], data: Dataset) -> Recipe:
-    if run.stored_model():
-        return _earlier(run).recipe
+    if run.is_resumed:
+        return run.recipe.recipe
     if not run.options.autoencoder:
         return run.options.recipe(data.kind)
     lender = _earlier(run)
@@ -85,9 +81,7 @@ def _recipe(run: Run[Train], data: Dataset) -> Recipe:
 def _configure(run: Run[Train], data: Dataset) -> ModelConfig:
     clips, recipe = data.clips, _recipe(run, data)
     # Drawn sets have no pixels of the user's, and tiny frames too few to track.
-    if not run.stored_model() and (
-        not isinstance(clips, Clips) or min(clips.shape[-2:]) < _LEAST_CARRIED
-    ):
+    if not isinstance(clips, Clips) or min(clips.shape[-2:]) < _LEAST_CARRIED:
         recipe = replace(recipe, retoucher_steps=0)
     config = ModelConfig(data.kind, clips.shape, int(data.lengths.max()), recipe, clips.fps)
     if isinstance(clips, Clips):
@@ -166,9 +160,9 @@ def _score(run: Run[Train], model: VideoModel, data: Dataset) -> Scores:
 VIDEO = Application(
     name=APPLICATION,
     options=Train,
+    recipe=ModelConfig,
     read=_read,
     configure=_configure,
-    build=build,
     fit=_fit,
     score=_score,
     tables=score_tables,

@@ -40,7 +40,7 @@ class OnRun:
 
     @cached_property
     def model(self) -> Any:
-        return self.stored.load_model(self.application.build).requires_grad_(False).to(self.target)
+        return self.stored.load_model(self.application.recipe).requires_grad_(False).to(self.target)
 
     @cached_property
     def trained(self) -> Any:

@@ -1,5 +1,6 @@
 """A stage's checkpoint: the weights, the optimiser's moments, the best weights and the history."""
 
+import time
 from collections import defaultdict
 
 from torch import Tensor, nn
@@ -7,52 +8,52 @@ from torch.optim import Optimizer
 
 from flowkit_examples.training.run import Run
 
-Weights = dict[str, Tensor]
 
+class Checkpoint:
+    """Restores a stage as it was last saved, if it was, and saves it from then on."""
 
-def save_checkpoint(
-    run: Run, stage: str, model: nn.Module, optimizer: Optimizer, step: int, best: Weights
-) -> None:
-    if not run.is_writer:
-        return
-    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
-    tensors |= {f"best/{name}": value for name, value in best.items()}
-    for index, state in optimizer.state_dict()["state"].items():
-        tensors |= {f"{index}/{name}": value for name, value in state.items()}
-    run.write_history()  # First, since nothing writes it again once the last step is saved.
-    run.write_tensors(f"checkpoint-{stage}", tensors, {"step": step, "history": run.history[stage]})
+    def __init__(self, run: Run, stage: str, model: nn.Module, optimizer: Optimizer) -> None:
+        self.run, self.name, self.model, self.optimizer = (
+            run,
+            f"checkpoint-{stage}",
+            model,
+            optimizer,
+        )
+        self.step, self.time = 0, time.monotonic()
+        self.best: dict[str, Tensor] = {}
+        """The weights that have done best on the held-out items."""
+        self.history = run.history[stage] = []
+        if run.has_tensors(self.name):
+            with run.reading(f"{self.name}.safetensors"):
+                self._restore(*run.read_tensors(self.name))
 
-
-def load_checkpoint(
-    run: Run, stage: str, model: nn.Module, optimizer: Optimizer
-) -> tuple[int, Weights]:
-    """Restore the stage as it was last saved, if it was; give its steps and its best weights."""
-    run.history[stage] = []
-    if not run.has_tensors(f"checkpoint-{stage}"):
-        return 0, {}
-    tensors, notes = run.read_tensors(f"checkpoint-{stage}")
-    with run.reading(f"checkpoint-{stage}.safetensors"):
+    def _restore(self, tensors: dict[str, Tensor], notes: dict) -> None:
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, value in tensors.items():
             group, name = key.split("/", 1)
             groups[group][name] = value
-        model.load_state_dict(groups.pop("model"))
-        best = groups.pop("best", {})
+        self.model.load_state_dict(groups.pop("model"))
+        self.step, self.best = int(notes["step"]), groups.pop("best", {})
+        self.history += notes["history"]
         moments = {int(index): state for index, state in groups.items()}
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        for parameter, state in optimizer.state.items():
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        for parameter, state in self.optimizer.state.items():
             for name in ("exp_avg", "exp_avg_sq"):
                 # The fused optimiser walks memory in order, so a moment must be laid out as its
                 # parameter is, which may be channels last.
-                layout = parameter.detach().clone()
-                state[name] = layout.copy_(state[name])
-        run.history[stage] = notes["history"]
-        return int(notes["step"]), best
+                state[name] = parameter.detach().clone().copy_(state[name])
 
+    def save(self, step: int) -> None:
+        if self.run.is_writer:
+            groups = {"model": self.model.state_dict(), "best": self.best}
+            groups |= self.optimizer.state_dict()["state"]
+            tensors = {f"{key}/{name}": x for key in groups for name, x in groups[key].items()}
+            self.run.write_history()  # First, since nothing writes it once the last step is saved.
+            self.run.write_tensors(self.name, tensors, {"step": step, "history": self.history})
+        self.step, self.time = step, time.monotonic()
 
-def drop_later_checkpoints(run: Run) -> None:
-    """A stage is about to train further, so whatever was fitted on top of it is out of date."""
-    if run.is_writer:
-        for path in run.path.glob("checkpoint-*.safetensors"):
-            if path.stem.removeprefix("checkpoint-") not in run.history:
+    def drop_later(self) -> None:
+        """The stage is about to train further, so whatever was fitted on top of it is stale."""
+        for path in self.run.path.glob("checkpoint-*.safetensors") if self.run.is_writer else ():
+            if path.stem.removeprefix("checkpoint-") not in self.run.history:
                 path.unlink()

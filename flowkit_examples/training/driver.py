@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from flowkit_examples import files
 from flowkit_examples.training import in_memory, pictures
-from flowkit_examples.training.folder import Model, RunFolder
+from flowkit_examples.training.folder import Model, Recipe, RunFolder
 from flowkit_examples.training.options import Options, configured, flag, with_flags
 from flowkit_examples.training.report import Report, Table, format_tables
 from flowkit_examples.training.run import Run, training_run
@@ -32,11 +32,10 @@ class Application(Generic[Options, Data, Model]):
 
     name: str
     options: type[Options]
+    recipe: type[Recipe[Model]]
     read: Callable[[Run[Options]], Data]
-    configure: Callable[[Run[Options], Data], Any]
-    """Settle a new run's model and recipe, as a dataclass. A resumed run keeps what it stored."""
-    build: Callable[[dict[str, Any]], Model]
-    """Make the untrained model from that dataclass's stored form."""
+    configure: Callable[[Run[Options], Data], Recipe[Model]]
+    """Settle a new run's recipe. A resumed run keeps what it stored."""
     fit: Callable[[Run[Options], Model, Data], None]
     score: Callable[[Run[Options], Model, Data], Scores]
     tables: Callable[[Scores], Iterable[Table]]
@@ -48,14 +47,15 @@ class Application(Generic[Options, Data, Model]):
         options = configured(options)
         options.check()
         with training_run(options, self.name) as run:
+            run.recipe = run.stored_recipe(self.recipe) if run.is_resumed else None
             with in_memory.as_files(run, values or {}):
                 data = self.read(run)
-                config = run.stored_model() or dataclasses.asdict(self.configure(run, data))
-                run.write_config(model=config, data=data.facts())
-            model = self.build(run.settled)
+                run.recipe = run.recipe or self.configure(run, data)
+                run.write_config(model=dataclasses.asdict(run.recipe), data=data.facts())
+            model = run.recipe.build()
             self.fit(run, model, data)
             if run.is_writer:
-                run.save_weights(model)
+                run.write_tensors("model", model.state_dict(), {})
         if run.is_writer:
             pictures.save_figure(run.path / _HISTORY, pictures.plot_history(run.history))
             scores = self.score(run, model.eval(), data)

@@ -1,10 +1,10 @@
 """The run folder's files: writing them, and opening them without trusting them."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import safetensors.torch
 import torch
@@ -15,9 +15,15 @@ from flowkit_examples.data.split import Split
 from flowkit_examples.errors import InputError
 from flowkit_examples.training import migrate
 from flowkit_examples.training.migrate import FORMAT_VERSION
-from flowkit_examples.training.options import Options, from_stored, seen_from
+from flowkit_examples.training.options import Options, T, from_stored, seen_from
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model", bound=nn.Module, covariant=True)
+
+
+class Recipe(Protocol[Model]):
+    """A dataclass of all that a run settles of its model and its training."""
+
+    def build(self) -> Model: ...
 
 
 class DamagedRun(InputError):
@@ -61,22 +67,23 @@ class RunFolder:
         with self.reading("config.json"):
             return seen_from(self.path, from_stored(kind, stored))
 
-    def save_weights(self, module: nn.Module, name: str = "model") -> None:
-        self.write_tensors(name, module.state_dict(), {})
-
-    def load_model(self, build: Callable[[dict[str, Any]], Model], name: str = "model") -> Model:
-        """Call ``build`` on the config's ``model`` entry and fill in the weights, for the CPU."""
-        config = self.config()
-        if not self.has_tensors(name):
+    def load_model(self, kind: type[Recipe[Model]]) -> Model:
+        """Build the model from the run's recipe, and fill in its weights, for the CPU."""
+        recipe = self.stored_recipe(kind)
+        if not self.has_tensors("model"):
             raise InputError(
-                f"{self.path} has no {name}.safetensors, so its training has not ended; "
+                f"{self.path} has no model.safetensors, so its training has not ended; "
                 f"finish it with train --resume --out {self.path}"
             )
-        weights, _ = self.read_tensors(name)
         with self.reading("config.json"), torch.random.fork_rng(devices=[]):
-            model = build(config["model"])
-            model.load_state_dict(weights)
+            model = recipe.build()
+            model.load_state_dict(self.read_tensors("model")[0])
         return model.eval()
+
+    def stored_recipe(self, kind: type[T]) -> T:
+        stored = self.config()["model"]
+        with self.reading("config.json"):
+            return from_stored(kind, stored)
 
     def stored_split(self, names: Sequence[str]) -> Split | None:
         """Put the items of the run's own data on the sides that it stored, if it stored any."""
@@ -116,7 +123,7 @@ class RunFolder:
 
     def read_tensors(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, notes = self._as_stored(name)
-        return migrate.weights(self.application, tensors), notes
+        return migrate.weights(tensors), notes
 
     def _stored_weights(self) -> dict[str, Tensor]:
         names = (path.stem for path in self.path.glob("[!.]*.safetensors"))
@@ -136,17 +143,9 @@ class RunFolder:
         """Turn whatever a damaged file makes go wrong into one line that names the file."""
         try:
             yield
-        except DamagedRun:
+        except (DamagedRun, MemoryError, OSError):
             raise
-        except (
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-            safetensors.SafetensorError,
-        ) as error:
+        except Exception as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:160]
             raise DamagedRun(
                 f"{self.path / name} is damaged or belongs to another run ({cause}); "

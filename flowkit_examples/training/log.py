@@ -13,6 +13,13 @@ from flowkit_examples.training.run import Run
 
 STOP = "stop"
 """Not a term: it is above 0 once any process has been asked to stop."""
+PREFIX = "validation_"
+
+
+def best_row(history: list[dict[str, float]]) -> dict[str, float] | None:
+    """The row of a stage's history whose weights were kept, if it was validated."""
+    scored = [row for row in history if math.isfinite(row.get(PREFIX + "loss", math.nan))]
+    return min(scored, key=lambda row: row[PREFIX + "loss"], default=None)
 
 
 class Log(ExitStack):
@@ -55,7 +62,8 @@ class Log(ExitStack):
     def end_row(self, step: int, held_out: dict[str, float]) -> None:
         """Add the mean of the checked steps to the history, with any terms of the validation."""
         means = np.mean([[*values.values()] for values in self.checked], 0).tolist()
-        row = dict(zip(self.checked[0], means, strict=True)) | held_out
+        row = dict(zip(self.checked[0], means, strict=True))
+        row |= {PREFIX + name: value for name, value in held_out.items()}
         self.checked.clear()
         self.history.append({"step": step, **row})
         self.bar.set_postfix(loss=f"{row['loss']:.4g}", refresh=False)

@@ -17,14 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from flowkit_examples.errors import InputError, Interrupted
 from flowkit_examples.training import processes
-from flowkit_examples.training.checkpoint import (
-    drop_later_checkpoints,
-    load_checkpoint,
-    save_checkpoint,
-)
-from flowkit_examples.training.log import STOP, Log
+from flowkit_examples.training.checkpoint import Checkpoint
+from flowkit_examples.training.log import STOP, Log, best_row
 from flowkit_examples.training.run import Run
-from flowkit_examples.training.validation import Validation
 
 LoadBatch = Callable[[Tensor, torch.Generator], tuple[Tensor | None, ...]]
 """From the items' indices and a CPU generator to the arguments of the model's ``loss``."""
@@ -88,43 +83,53 @@ def fit(model: nn.Module, load_batch: LoadBatch, items: int, stage: Stage, run: 
     model.to(run.device).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(parameters, betas=stage.betas, fused=True)
-    validation = Validation(stage.validation or (), run.device)
-    done, validation.best = load_checkpoint(run, stage.name, model, optimizer)
-    if done > stage.steps and run.is_writer:
-        logger.warning("the %s stage has had %d steps already, and ends there", stage.name, done)
-    if done < stage.steps:
-        drop_later_checkpoints(run)
+    saved = Checkpoint(run, stage.name, model, optimizer)
+    if saved.step > stage.steps and run.is_writer:
+        logger.warning("the %s stage has had %d steps, and ends there", stage.name, saved.step)
+    if saved.step < stage.steps:
+        saved.drop_later()
     take_step = _Step(model, load_batch, optimizer, stage, run)
     steps_per_row = max(stage.steps // _HISTORY_ROWS, 1)
-    saved_at, saved_step = time.monotonic(), done
-    with Log(run, stage.name, stage.steps, done) as log, _deferred_signals() as stop:
-        for step, indices in zip(
-            range(done + 1, stage.steps + 1), _batches(items, stage, run, done), strict=False
-        ):
+    steps, batches = range(saved.step + 1, stage.steps + 1), _batches(items, stage, run, saved.step)
+    with Log(run, stage.name, stage.steps, saved.step) as log, _deferred_signals() as stop:
+        for step, indices in zip(steps, batches, strict=False):
             log.add(take_step(step, indices, stop.is_set()))
             ends_row = step % steps_per_row == 0 or step == stage.steps
-            due = time.monotonic() - saved_at >= run.options.checkpoint_seconds
+            due = time.monotonic() - saved.time >= run.options.checkpoint_seconds
             if not (ends_row or due or stop.is_set()):
                 continue
-            asked = log.check(step, saved_step)
+            asked = log.check(step, saved.step)
             # Several processes must stop together, and so only where all of them look at the log.
             stopping = asked and ends_row if take_step.world > 1 else stop.is_set()
             if ends_row:
                 checked = step % (_ROWS_PER_VALIDATION * steps_per_row) == 0 or step == stage.steps
-                validates = stage.validation and checked
-                log.end_row(step, validation.score(model, log.history) if validates else {})
+                log.end_row(step, _held_out(model, stage.validation, run) if checked else {})
+                if checked and best_row(log.history) is log.history[-1]:
+                    saved.best = {name: x.clone() for name, x in model.state_dict().items()}
             if due or stopping or step == stage.steps:
-                save_checkpoint(run, stage.name, model, optimizer, step, validation.best)
-                saved_at, saved_step = time.monotonic(), step
+                saved.save(step)
             if stopping:
                 break
-    if stop.is_set() or saved_step < stage.steps:
+    if stop.is_set() or saved.step < stage.steps:
         raise Interrupted(
-            f"stopped after {stage.name} step {saved_step}; go on with --resume --out {run.path}"
+            f"stopped after {stage.name} step {saved.step}; go on with --resume --out {run.path}"
         )
-    if validation.best:
-        model.load_state_dict(validation.best)
+    if saved.best:
+        model.load_state_dict(saved.best)
     model.eval()
+
+
+@torch.no_grad()
+def _held_out(model: Any, batch: tuple[Tensor | None, ...] | None, run: Run) -> dict[str, float]:
+    """The loss and its terms, weighted as at the stage's end, with the same noise each time."""
+    if not batch:
+        return {}
+    sent, generator = [_sent(part, run.device) for part in batch], torch.Generator(run.device)
+    loss = model.eval().loss(*sent, progress=1.0, generator=generator.manual_seed(0))
+    model.train()
+    return {
+        name: x.float().mean().item() for name, x in (loss.terms | {"loss": loss.total}).items()
+    }
 
 
 class _Objective(nn.Module):

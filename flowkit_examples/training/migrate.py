@@ -23,14 +23,20 @@ _VIDEO_1 = {
 
 def settings(config: Config, stored_weights: Callable[[], Weights]) -> Config:
     """Update ``config.json``'s content. ``stored_weights`` reads the run's, as they were saved."""
-    if step := _SETTINGS.get(config["application"]):
-        step(config, stored_weights)
+    match config["application"]:
+        case "video" if "codec" not in config["model"]["recipe"]:
+            _video_settings(config, stored_weights)
+        case "vitae" if not isinstance(config["model"]["model"], dict):
+            _vitae_settings(config)
+        case "align" if "model" not in config["model"]:
+            _align_settings(config)
     return config
 
 
-def weights(application: str, tensors: Weights) -> Weights:
-    """Update a model's or a checkpoint's tensors, whose names differ by a prefix."""
-    return _WEIGHTS.get(application, dict)(tensors)
+def weights(tensors: Weights) -> Weights:
+    """Update a model's or a checkpoint's. Format 1's video had a locator, even if it was unused."""
+    dropped = "centring.used" if _is_centred(tensors) else "centring."
+    return {k.replace("centring.", ""): value for k, value in tensors.items() if dropped not in k}
 
 
 def sides(stored: Config) -> Config:
@@ -40,13 +46,8 @@ def sides(stored: Config) -> Config:
 
 def _video_settings(config: Config, stored_weights: Callable[[], Weights]) -> None:
     """Formats 1 and 2 had one recipe for every codec and model."""
-    if "codec" in config["model"]["recipe"]:
-        return
-    old, kind, flags = (
-        _VIDEO_1 | config["model"]["recipe"],
-        config["model"]["kind"],
-        config["options"],
-    )
+    kind, flags = config["model"]["kind"], config["options"]
+    old = _VIDEO_1 | config["model"]["recipe"]
     flags.pop("paper_loss")
     centred = old["warp"] == "centroid" and _is_centred(stored_weights())
     most_codec_steps, most_steps = (1500, 2400) if centred else (6500, 4800)
@@ -79,21 +80,13 @@ def _video_settings(config: Config, stored_weights: Callable[[], Weights]) -> No
     config["model"]["recipe"] = {"codec": codec, "model": model, **training, **kept("validation")}
 
 
-def _video_weights(tensors: Weights) -> Weights:
-    """Format 1 had a locator whether or not it was used."""
-    dropped = "centring.used" if _is_centred(tensors) else "centring."
-    return {k.replace("centring.", ""): value for k, value in tensors.items() if dropped not in k}
-
-
 def _is_centred(tensors: Weights) -> bool:
     return any(value for key, value in tensors.items() if key.endswith("centring.used"))
 
 
-def _vitae_settings(config: Config, _: Callable[[], Weights]) -> None:
+def _vitae_settings(config: Config) -> None:
     """Formats 1 and 2 had one recipe for every model. Format 1 kept its pace among its flags."""
     old, flags = config["model"], config["options"]
-    if isinstance(old["model"], dict):
-        return
     name, posed, map_steps = old.pop("model"), old.pop("posed", False), old.pop("map_steps", 0)
     usual = {"mnist": (10_000, 128), "dsprites": (4_000, 64), "bodies": (3_000, 64)}
     steps, batch_size = usual.get(config["data"]["kind"], (3_000, 32))
@@ -109,17 +102,8 @@ def _vitae_settings(config: Config, _: Callable[[], Weights]) -> None:
     flags["map_steps"] = flags.get("map_steps") or None
 
 
-def _align_settings(config: Config, _: Callable[[], Weights]) -> None:
+def _align_settings(config: Config) -> None:
     """Formats 1 and 2 had one template for each class, and a stiffness for all series alike."""
-    if "model" not in (old := config["model"]):
-        names = "steps", "batch_size", "learning_rate"
-        pace = {name: old.pop(name, config["options"][name]) for name in names}
-        config["model"] = {"model": {"refinements": 0, "caution": 0} | old, "templates": 1, **pace}
-
-
-_SETTINGS: dict[str, Callable[[Config, Callable[[], Weights]], None]] = {
-    "video": _video_settings,
-    "vitae": _vitae_settings,
-    "align": _align_settings,
-}
-_WEIGHTS: dict[str, Callable[[Weights], Weights]] = {"video": _video_weights}
+    old, names = config["model"], ("steps", "batch_size", "learning_rate")
+    pace = {name: old.pop(name, config["options"][name]) for name in names}
+    config["model"] = {"model": {"refinements": 0, "caution": 0} | old, "templates": 1, **pace}

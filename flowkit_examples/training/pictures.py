@@ -12,7 +12,7 @@ from torch import Tensor
 
 from flowkit_examples import files
 from flowkit_examples.training.animation import write_animation
-from flowkit_examples.training.validation import PREFIX, best_row
+from flowkit_examples.training.log import PREFIX, best_row
 
 
 def tile(images: Tensor, *, gap: int = 1) -> Tensor:
@@ -31,14 +31,14 @@ def with_donors(grid: Tensor, row_donors: Tensor, column_donors: Tensor) -> Tens
 
 
 def save_image(path: Path, image: Tensor) -> None:
-    """Write ``(C, H, W)`` in the format of the path's suffix."""
+    """Write floats or bytes ``(C, H, W)`` in the format of the path's suffix."""
     with files.atomic(path) as partial:
-        Image.fromarray(_to_bytes(image)).convert("L" if len(image) == 1 else "RGB").save(partial)
+        Image.fromarray(to_bytes(image)[..., 0 if len(image) == 1 else slice(3)]).save(partial)
 
 
 def save_animation(path: Path, frames: Tensor, fps: float) -> None:
     """Write ``(T, C, H, W)`` as a looping GIF or as H.264 in an mp4, by the path's suffix."""
-    write_animation(path, ((i / fps, frame) for i, frame in enumerate(_to_bytes(frames), 1)))
+    write_animation(path, ((i / fps, frame) for i, frame in enumerate(to_bytes(frames), 1)))
 
 
 def save_figure(path: Path, figure: Figure) -> None:
@@ -88,7 +88,8 @@ def plot_history(history: dict[str, list[dict[str, float]]]) -> Figure:
     return figure
 
 
-def _to_bytes(images: Tensor) -> np.ndarray:
-    images = images.detach().cpu().float().nan_to_num().clamp(0, 1)
-    colour = images.expand(*images.shape[:-3], 3, -1, -1)
-    return (colour * 255).round().byte().movedim(-3, -1).contiguous().numpy()
+def to_bytes(images: Tensor) -> np.ndarray:
+    """Bytes ``(..., H, W, C)``, from floats or bytes."""
+    if images.is_floating_point():
+        images = (255 * images.detach().cpu().float().nan_to_num().clamp(0, 1)).round().byte()
+    return images.movedim(-3, -1).contiguous().numpy()

@@ -31,19 +31,15 @@ class Run(RunFolder, Generic[Options]):
         self, path: Path, application: str, options: Options, device: torch.device
     ) -> None:
         super().__init__(path, application)
-        self._stored = self.config() if (path / "config.json").exists() else None
-        if self._stored is not None:
+        self.is_resumed = (path / "config.json").exists()
+        if self.is_resumed:
             options = resumed(options, self.flags(type(options)))
         self.options, self.device, self.is_writer = options, device, processes.rank() == 0
-        self.settled: dict[str, Any] = {}
-        """What rebuilds the model and its recipe, once the config is written."""
+        self.recipe: Any = None
+        """A resumed run's from the start, and a new one's once its data has been read."""
         self.history: dict[str, list[dict[str, float]]] = {}
         """Each stage's logged rows: a step, and the mean of each term since the row before."""
         self._sides: dict[str, Any] = {}
-
-    def stored_model(self) -> dict[str, Any] | None:
-        """What rebuilds the model, if the run is a resumed one."""
-        return self._stored and self._stored["model"]
 
     def split(
         self,
@@ -63,9 +59,9 @@ class Run(RunFolder, Generic[Options]):
         """
         options, sources, contents = self.options, sources or names, contents or names
         known: dict[str, Any] = {"validation": validation, "groups": groups, "contents": contents}
-        if self._stored and (split := self.stored_split(names)):
+        if self.is_resumed and (split := self.stored_split(names)):
             return split
-        if self._stored:  # It stored no split, so its items' order gave their sides.
+        if self.is_resumed:  # It stored no split, so its items' order gave their sides.
             split, lender = by_position(sources, test=test, validation=validation), None
         elif options.split:
             remedy = "keep only the names and their sides"
@@ -92,16 +88,14 @@ class Run(RunFolder, Generic[Options]):
 
     def write_config(self, *, model: dict[str, Any], data: dict[str, Any]) -> None:
         """Record what rebuilds the model, and facts by which a resumed run knows its data."""
-        facts = json.loads(json.dumps({"model": model, "data": data}))
-        before = self._stored["data"] if self._stored else {}
-        for name, value in facts["data"].items():
+        before = self.config()["data"] if self.is_resumed else {}
+        for name, value in json.loads(json.dumps(data)).items():
             if value != before.get(name, value):
                 raise InputError(
                     f"{self.path} began with data {name} {str(before[name])[:60]}, but now has "
                     f"{str(value)[:60]}; resume on the same data, or start a new run with another "
                     "--out"
                 )
-        self.settled = facts["model"]
         if processes.world_size() > 1:
             torch.distributed.barrier()  # The others must have looked at the folder as it was.
         if self.is_writer:
@@ -113,7 +107,7 @@ class Run(RunFolder, Generic[Options]):
             }
             if self._sides:
                 files.write_json(self.path / "split.json", self._sides)
-            files.write_json(self.path / "config.json", header | facts)
+            files.write_json(self.path / "config.json", header | {"model": model, "data": data})
 
     def seed_for(self, *purpose: object) -> int:
         """Derive a seed. Each step has its own, so a checkpoint needs no generator's state."""

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from flowkit_examples import files
@@ -21,8 +20,7 @@ from flowkit_examples.vitae import plots
 from flowkit_examples.vitae.data import ImageSet, open_images
 from flowkit_examples.vitae.full_resolution import Original
 from flowkit_examples.vitae.models.base import Autoencoder, Warping
-from flowkit_examples.vitae.scoring import evaluate
-from flowkit_examples.vitae.scoring.factors import encode_all
+from flowkit_examples.vitae.scoring import encode_all, evaluate
 from flowkit_examples.vitae.training import VITAE
 
 STILLS, ANIMATIONS = (".png", ".jpg", ".jpeg"), (".gif", ".mp4")
@@ -148,7 +146,7 @@ class Swap(OnImages):
         if len(rows) == len(columns) == 1 and self.out.suffix.lower() in STILLS:
             picture = Original.of(donors[0][0], int(donors[0][1]))
             transform = model.transform(wanted) @ model.transform(own).inv
-            _save_bytes(self.out, picture.moved(transform)[0])
+            save_image(self.out, picture.moved(transform)[0])
             print(f"Wrote {self.out}")
             return
         values = _sheet_values(self.out, model, (len(rows) + 1) * (len(columns) + 1))
@@ -232,7 +230,7 @@ class Canonicalize(OnImages):
             found.append((*picture.matrices(undo), codes.cpu()))
             if to_folder:
                 for row, image in zip(some.tolist(), images, strict=True):
-                    _save_bytes(self.out / names[row], image)
+                    save_image(self.out / names[row], image)
             else:
                 kept.append(images.permute(0, 2, 3, 1))
         matrices, bends, codes = map(torch.cat, zip(*found, strict=True))
@@ -270,11 +268,6 @@ def _check_sheet(path: Path, model: Autoencoder, images: int) -> None:
             f"expected at most {MAX_SHEET_VALUES:,} values in {path}, but it would have "
             f"{values:,}; lower --count"
         )
-
-
-def _save_bytes(path: Path, image: Tensor) -> None:
-    with files.atomic(path) as partial:
-        Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(partial)
 
 
 def _save(path: Path, draw: Callable[[float], Tensor]) -> None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from flowkit_examples.training.report import Report, Table
 from flowkit_examples.vitae import plots
@@ -20,14 +19,13 @@ def tables(scores: dict[str, Any]) -> list[Table]:
         ["ELBO, nats", f"{scores['elbo']:.1f}"],
         ["log p(x), nats", f"{scores['log_likelihood']:.1f}"],
     ]
-    if "dscore" in scores:
-        rows.append(["Dscore", f"{scores['dscore']:.3f}"])
     images = "held-out images" if scores["held_out"] else "training images: none is held out"
     caption = (
         f"On {scores['test_images']:,} {images}. Higher is better. log p(x) is an "
         "importance-weighted bound."
     )
     if "dscore" in scores:
+        rows.append(["Dscore", f"{scores['dscore']:.3f}"])
         caption += " The Dscore measures disentanglement, from 0 to 1."
     if "factors" not in scores:
         return [("Scores", caption, rows)]
@@ -57,45 +55,32 @@ def add_pictures(report: Report, model: Autoencoder, data: ImageSet, _: dict[str
     names = ""
     if data.images:
         names = f" From the left: {', '.join(data.names[row] for row in rows.tolist())}."
-    for name, section in _sheets(model, images, names).items():
-        report.picture(name, *section)
+    caption = f"Test images above what their codes decode to.{names}"
+    decoded = plots.above(images, model.decode(*model.encode(images)))
+    report.picture("reconstructions.png", "Reconstructions", caption, decoded)
+    first, total = model.sizes[0], sum(model.sizes)
     if isinstance(model, Warping):
+        parts = {"appearance": range(first), "perspective": range(first, total)}
+        swapped = "The appearance of the image at the left, in the perspective of the image above."
+        caption = "The same images above themselves with their perspective undone."
+        canonical = plots.above(images, model.canonicalize(images))
+        report.picture("canonical.png", "Canonical images", caption, canonical)
         caption = f"The mean of up to {AVERAGED} test images, before and after they are canonical."
         means = plots.means(model, data.batches(data.split.test[:AVERAGED]))
         report.picture("means.png", "The mean image", caption, means)
         caption = "A square grid of the canonical frame, moved by each image's transform."
         figure = plots.deformations(model, images)
         report.picture("deformations.png", "Learned deformations", caption, figure)
-
-
-def _sheets(model: Autoencoder, images: Tensor, names: str) -> dict[str, tuple[str, str, Tensor]]:
-    sheets = {
-        "reconstructions.png": (
-            "Reconstructions",
-            f"Test images above what their codes decode to.{names}",
-            plots.above(images, model.decode(*model.encode(images))),
-        )
-    }
-    moved = f"Each of the first image's dimensions, up to {SHOWN}, goes from −3 to 3 along a row."
-    swapped = "The appearance of the image at the left, in the perspective of the image above."
-    first, total = model.sizes[0], sum(model.sizes)
-    if isinstance(model, Warping):
-        parts = {"appearance": range(first), "perspective": range(first, total)}
-        sheets["canonical.png"] = (
-            "Canonical images",
-            "The same images above themselves with their perspective undone.",
-            plots.above(images, model.canonicalize(images)),
-        )
     else:
         parts = {"latent": range(total)}
         swapped = (
             f"The first {first} dimensions from the image at the left, and the rest from the image "
             "above. Nothing in this model gives the two parts a meaning."
         )
+    caption = f"Each of the first image's dimensions, up to {SHOWN}, goes from −3 to 3 along a row."
     for part, dimensions in parts.items():
         sheet = plots.traversals(model, images[0], dimensions[:SHOWN])
-        sheets[f"traversals-{part}.png"] = (f"Traversals of the {part} code", moved, sheet)
-    return sheets | {
-        "swaps.png": ("Swaps", swapped, plots.swaps(model, images[:6], images[:6])),
-        "samples.png": ("Samples", "Codes drawn from the prior.", plots.samples(model, 24, seed=0)),
-    }
+        report.picture(f"traversals-{part}.png", f"Traversals of the {part} code", caption, sheet)
+    report.picture("swaps.png", "Swaps", swapped, plots.swaps(model, images[:6], images[:6]))
+    caption = "Codes drawn from the prior."
+    report.picture("samples.png", "Samples", caption, plots.samples(model, 24, seed=0))

@@ -10,7 +10,6 @@ from flowkit_examples.errors import InputError, NotFiniteError
 from flowkit_examples.training.driver import Application
 from flowkit_examples.training.folder import RunFolder
 from flowkit_examples.training.loop import Stage, fit
-from flowkit_examples.training.options import from_stored
 from flowkit_examples.training.run import Run
 from flowkit_examples.vitae.data import ImageSet, open_images
 from flowkit_examples.vitae.features import described, needs_features
@@ -62,14 +61,11 @@ def load(run_folder: str | Path) -> Autoencoder:
         >>> model.decode(appearance, perspective.flip(0)).shape
         torch.Size([3, 1, 16, 16])
     """
-    return RunFolder(run_folder, VITAE.name).load_model(VITAE.build)
+    return RunFolder(run_folder, VITAE.name).load_model(Recipe)
 
 
 def _read(run: Run[Train]) -> ImageSet:
-    recipe = run.options.chosen("files")[1]
-    if stored := run.stored_model():
-        with run.reading("config.json"):
-            recipe = from_stored(Recipe, stored)
+    recipe = run.recipe or run.options.chosen("files")[1]
     data = open_images(run.options, recipe.longest)
     if data.images is None:
         return data
@@ -103,7 +99,7 @@ def _fit_perspective(run: Run[Train], model: PortraitVITAE, data: ImageSet, step
 
 
 def _fit(run: Run[Train], model: Autoencoder, data: ImageSet) -> None:
-    recipe = from_stored(Recipe, run.settled)
+    recipe = run.recipe
     watched = data.split.validation[: _VALIDATION_IMAGES if recipe.validation else 0]
     stage = Stage(
         "model",
@@ -114,7 +110,7 @@ def _fit(run: Run[Train], model: Autoencoder, data: ImageSet) -> None:
         validation=(torch.cat(list(data.batches(watched))),) if len(watched) else None,
     )
     if isinstance(model, PortraitVITAE):
-        _fit_perspective(run, model, data, run.settled["model"]["perspective_steps"])
+        _fit_perspective(run, model, data, recipe.model.perspective_steps)
     try:
         fit(model, data.load_batch, len(data.split.train), stage, run)
     except InputError:
@@ -128,7 +124,7 @@ def _fit(run: Run[Train], model: Autoencoder, data: ImageSet) -> None:
         ) from error
     if isinstance(model, MappedVITAE):
         # A trial run of a few steps should not wait for a whole map.
-        steps = run.options.map_steps or min(run.settled["model"]["map_steps"], 4 * stage.steps)
+        steps = run.options.map_steps or min(recipe.model.map_steps, 4 * stage.steps)
         pace = Stage("map", steps, _MAP_BATCH, 2 * stage.learning_rate, **_SCHEDULE)
         rows = data.split.train[: Pairs.most(model.shape)]
         pairs = Pairs(model, torch.cat(list(data.batches(rows))))
@@ -138,9 +134,9 @@ def _fit(run: Run[Train], model: Autoencoder, data: ImageSet) -> None:
 VITAE = Application(
     name="vitae",
     options=Train,
+    recipe=Recipe,
     read=_read,
     configure=_configure,
-    build=lambda stored: from_stored(Recipe, stored).build(),
     fit=_fit,
     score=lambda run, model, data: evaluate(model, data),
     tables=tables,

@@ -146,7 +146,7 @@ def edit_bytes(name, change):
 def test_a_damaged_run_folder_gets_one_clear_line(finished, damage, message):
     damage(finished)
     with pytest.raises(InputError, match=message) as error:
-        RunFolder(finished, "toy").load_model(lambda config: toy.Toy(**config))
+        RunFolder(finished, "toy").load_model(toy.Recipe)
     assert "\n" not in str(error.value)
 
 

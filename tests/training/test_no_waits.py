@@ -25,10 +25,10 @@ class Trained(Exception):
 
 
 def train(monkeypatch, folder, application, *flags):
-    def stop(run, model):
+    def stop(history):
         raise Trained
 
-    monkeypatch.setattr("flowkit_examples.training.run.Run.save_weights", stop)
+    monkeypatch.setattr("flowkit_examples.training.pictures.plot_history", stop)
     monkeypatch.setattr("flowkit_examples.cnf_video.data._PROCEDURAL_CLIPS", 60)
     with pytest.raises(Trained):
         getattr(launch, application)(["train", "--out", str(folder), "--steps", "2", *flags])

@@ -36,6 +36,9 @@ class Toy(nn.Module):
 class Recipe:
     noise: float = 0.1
 
+    def build(self):
+        return Toy(self.noise)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Train(TrainOptions):
@@ -85,9 +88,9 @@ def report(page, model, data, scores):
 TOY = Application(
     name="toy",
     options=Train,
+    recipe=Recipe,
     read=lambda run: read(run.options.data, lambda names: run.split(names, validation=0)),
     configure=lambda run, data: overridden(Recipe(), run.options),
-    build=lambda stored: Toy(**stored),
     fit=fit_twice,
     score=lambda run, model, data: score(model, data),
     tables=lambda scores: [("Scores", "On the test items.", [["score", "value"], *scores.items()])],

@@ -63,7 +63,7 @@ def centre(image):
 @pytest.fixture(scope="module", autouse=True)
 def few_samples():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flowkit_examples.vitae.scoring.likelihood.IMPORTANCE_SAMPLES", 2)
+        patch.setattr("flowkit_examples.vitae.scoring.IMPORTANCE_SAMPLES", 2)
         yield
 
 

@@ -10,8 +10,7 @@ from flowkit_examples.vitae.data import ImageSet, open_images
 from flowkit_examples.vitae.models.base import Autoencoder, Draw, Sizes
 from flowkit_examples.vitae.models.baselines import VAE
 from flowkit_examples.vitae.recipe import Train
-from flowkit_examples.vitae.scoring import evaluate
-from flowkit_examples.vitae.scoring.factors import Coded, best_dimensions
+from flowkit_examples.vitae.scoring import Coded, best_dimensions, evaluate
 
 
 class Oracle(Autoencoder):
@@ -91,7 +90,7 @@ def test_paired_r2_credits_the_centre_of_mass_with_the_shifts_alone(idx_folder):
 
 
 def test_the_dscore_of_sprites_is_their_disentanglement(monkeypatch):
-    monkeypatch.setattr("flowkit_examples.vitae.scoring.likelihood.IMPORTANCE_SAMPLES", 2)
+    monkeypatch.setattr("flowkit_examples.vitae.scoring.IMPORTANCE_SAMPLES", 2)
     data = open_images(Train(data="dsprites"))
     table = torch.from_numpy(np.stack([*data.factors.values()], 1)[:, [0, 1, 3, 4]]).float()
     data = dataclasses.replace(

@@ -126,11 +126,10 @@ class Pass:
         self.q_static, self.static, self.q_dynamic = model.posteriors(x, lengths, generator)
         self.dynamic = _draw(self.q_dynamic, generator)
         decoded = model.decode(self.static, self.dynamic, lengths)
-        each_frame = kl(*map(_frames_first, (self.q_dynamic, model.dynamic_prior(self.dynamic))))
         self.terms = {
             "log_likelihood": gaussian_log_likelihood(decoded, x, _SCALE, lengths=lengths),
             "static_kl": kl(self.q_static, Normal(0.0, 1.0)),
-            "dynamic_kl": (each_frame.view_as(self.real) * self.real).sum(1),
+            "dynamic_kl": kl(self.q_dynamic, model.dynamic_prior(self.dynamic), lengths=lengths),
         }
 
     def loss(self, static_weight: float, **weighted: tuple[float, Tensor]) -> Loss:
@@ -259,10 +258,6 @@ def _gaussian(outputs: Tensor) -> Normal:
 
 def _draw(q: Normal, generator: torch.Generator | None) -> Tensor:
     return sample_gaussian(q.loc, q.scale, generator=generator)
-
-
-def _frames_first(q: Normal) -> Normal:
-    return Normal(q.loc.flatten(0, 1), q.scale.flatten(0, 1), validate_args=False)
 
 
 def _thirds(q: Normal) -> list[Normal]:

@@ -19,7 +19,7 @@ from flowkit_examples.cnf_video.scoring.judge import Judge, judge_for
 from flowkit_examples.cnf_video.scoring.naive import SUMMARIES, naive_swaps
 from flowkit_examples.cnf_video.signals import finished
 from flowkit_examples.data.split import Split, by_name
-from flowkit_examples.training.validation import PREFIX, best_row
+from flowkit_examples.training.log import PREFIX, best_row
 
 MAX_CLIPS = 1000
 

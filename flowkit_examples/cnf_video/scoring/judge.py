@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -72,15 +72,16 @@ class _Side(nn.Module):
         logits = self.head(frame_mean(self.features(clips, real), lengths))
         return dict(zip(self.classes, logits.split(list(self.classes.values()), 1), strict=True))
 
-    def loss(
-        self,
-        clips: Tensor,
-        lengths: Tensor | None,
-        labels: Tensor,
-        *,
-        progress: float,
-        generator: torch.Generator,
-    ) -> Loss:
+    def fit(self, name: str, data: Dataset, steps: int, run: Run) -> None:
+        train = data.split.train
+        labels = torch.stack([data.factors[factor] for factor in self.classes], 1)
+
+        def load_batch(rows: Tensor, generator: torch.Generator) -> tuple[Tensor | None, ...]:
+            return *self.examples(data, train[rows], generator), labels[train[rows]]
+
+        fit(self, load_batch, len(train), Stage(name, steps, self.batch_size, 6e-3), run)
+
+    def loss(self, clips: Tensor, lengths: Tensor | None, labels: Tensor, **_: object) -> Loss:
         pairs = zip(self(clips, lengths).values(), labels.T, strict=True)
         error = torch.stack([F.cross_entropy(logits, truth) for logits, truth in pairs]).sum()
         return Loss(error, cross_entropy=error)
@@ -191,25 +192,13 @@ def judge_for(data: Dataset, steps: int, folder: Path, device: str) -> Judge:
     train = data.split.train
     labels = files.checksum(train, *(values[train] for values in data.factors.values()))
     sides = [name in data.dynamic for name in data.factors]
-    facts = replace(data, groups=None).facts() | {
-        "labels": labels,
-        "steps": steps,
-        "dynamic": sides,
-    }
+    facts = replace(data, groups=None).facts()
+    facts |= {"labels": labels, "steps": steps, "dynamic": sides}
     out = folder / f"judge-{files.checksum(repr(facts).encode()):08x}"
     options = TrainOptions(out=out, resume=True, device=device)
     with training_run(options, "judge", alone=True) as run:
         judge = Judge(data)
         run.write_config(model={"factors": judge.factors}, data=facts)
         for name, side in judge.sides.items():
-            _fit_side(f"{name}-judge", side, data, train, steps, run)
+            cast(_Side, side).fit(f"{name}-judge", data, steps, run)
     return judge.cpu().eval().requires_grad_(False)
-
-
-def _fit_side(name: str, side: Any, data: Dataset, train: Tensor, steps: int, run: Run) -> None:
-    labels = torch.stack([data.factors[factor] for factor in side.classes], 1)
-
-    def load_batch(rows: Tensor, generator: torch.Generator) -> tuple[Tensor | None, ...]:
-        return *side.examples(data, train[rows], generator), labels[train[rows]]
-
-    fit(side, load_batch, len(train), Stage(name, steps, side.batch_size, 6e-3), run)

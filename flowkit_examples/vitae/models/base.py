@@ -41,21 +41,16 @@ class Draw(NamedTuple):
 
     @property
     def posterior(self) -> Independent:
-        return _gaussian(self.loc, self.scale)
+        return Independent(Normal(self.loc, self.scale, validate_args=False), 1)
 
     def kl(self) -> Tensor:
         """Return the KL divergence to the standard normal prior, ``(B,)``."""
-        prior = _gaussian(torch.zeros_like(self.loc), torch.ones_like(self.loc))
-        return losses.kl(self.posterior, prior)
+        return losses.kl(self.posterior, Normal(0.0, 1.0, validate_args=False))
 
     def log_ratio(self) -> Tensor:
         """Return log p(z) − log q(z | x) at the draw, ``(B,)``."""
         noise = (self.value - self.loc) / self.scale
         return (self.scale.log() + (noise.square() - self.value.square()) / 2).sum(1)
-
-
-def _gaussian(loc: Tensor, scale: Tensor) -> Independent:
-    return Independent(Normal(loc, scale, validate_args=False), 1, validate_args=False)
 
 
 class Gaussian(nn.Module):

@@ -1,5 +1,6 @@
-"""What each code knows of each factor."""
+"""Scores on the test split: bounds on the likelihood, and what each code knows of each factor."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from flowkit_examples.vitae.models.baselines import VAE
 NEIGHBOURS = 5
 REFERENCE_IMAGES = 20_000
 SCORED_IMAGES = 10_000
+IMPORTANCE_SAMPLES = 100
+# Importance sampling covers as many images as hold this many values: 334 digits.
+IMPORTANCE_VALUES = 2**18
 
 
 class Coded(NamedTuple):
@@ -23,6 +27,34 @@ class Coded(NamedTuple):
 
     codes: np.ndarray
     factors: dict[str, np.ndarray]
+
+
+@torch.no_grad()
+def evaluate(model: Autoencoder, data: ImageSet) -> dict[str, Any]:
+    test = data.split.test[:SCORED_IMAGES]
+    about = {"test_images": len(test), "held_out": data.split.held_out}
+    return about | bounds(model, data, test) | factor_scores(model, data)
+
+
+def mean_elbo(model: Autoencoder, data: ImageSet, rows: Tensor) -> float:
+    """Return the ELBO in nats, from one draw for each image."""
+    generator = torch.Generator().manual_seed(3)
+    elbos = [model.bounds(x.to(model.device), generator=generator)[0] for x in data.batches(rows)]
+    return torch.cat(elbos).mean().item()
+
+
+def bounds(model: Autoencoder, data: ImageSet, rows: Tensor) -> dict[str, float]:
+    """Return the mean ELBO and the mean importance-weighted bound on log p(x), in nats.
+
+    The second is the ELBO of all the images plus the gap between the two bounds on some of them.
+    The gap varies far less between images than either bound does, so a few hundred are enough.
+    """
+    generator, gaps = torch.Generator().manual_seed(1), []
+    for x in data.batches(rows[: max(2, IMPORTANCE_VALUES // math.prod(model.shape))]):
+        loose, tight = model.bounds(x.to(model.device), IMPORTANCE_SAMPLES, generator=generator)
+        gaps.append(tight - loose)
+    elbo = mean_elbo(model, data, rows)
+    return {"elbo": elbo, "log_likelihood": elbo + torch.cat(gaps).mean().item()}
 
 
 def factor_scores(model: Autoencoder, data: ImageSet) -> dict[str, Any]:
