@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from torch import nn
+
 from flowkit_examples import files
 from flowkit_examples.training import in_memory, pictures
-from flowkit_examples.training.folder import Model, Recipe, RunFolder
+from flowkit_examples.training.folder import Recipe, RunFolder
 from flowkit_examples.training.options import Options, configured, flag, with_flags
 from flowkit_examples.training.report import Report, Table, format_tables
 from flowkit_examples.training.run import Run, training_run
@@ -24,6 +26,7 @@ class HasFacts(Protocol):
 
 
 Data = TypeVar("Data", bound=HasFacts)
+Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The flags that every ``train`` command takes, and how flags become a model's settings."""
 
 import dataclasses
+import functools
 import os
 import tomllib
 from dataclasses import dataclass, replace
@@ -90,11 +91,16 @@ def at_most(limit: float) -> Any:
     return pydantic.Field(le=limit)
 
 
+@functools.cache
+def _checker(kind: Any) -> pydantic.TypeAdapter:
+    """For a list, since a dataclass takes its configuration from what holds it."""
+    return pydantic.TypeAdapter(list[kind], config=_STRICT)
+
+
 def from_stored(kind: type[T], values: dict[str, Any]) -> T:
     """Make a dataclass from plain values, each checked against its field's type and limits."""
     try:
-        # A dataclass takes its configuration from what holds it.
-        return pydantic.TypeAdapter(list[kind], config=_STRICT).validate_python([values])[0]  # type: ignore[valid-type]
+        return _checker(kind).validate_python([values])[0]  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         first = error.errors()[0]
     name, expected = [part for part in first["loc"] if isinstance(part, str)][-1], first["msg"]
