@@ -30,7 +30,7 @@ from flowkit_examples.errors import InputError
 from flowkit_examples.files import PARTIAL, atomic
 
 # Raise this whenever the same file and options would decode to other frames.
-_VERSION = 6
+_VERSION = 7
 _BLOCK_BYTES = 2**22
 
 Plan = dict[str, Any]
@@ -50,12 +50,12 @@ class Header(NamedTuple):
 
 @dataclass
 class Writer:
-    """Where a reader puts the frames of one file, and a note that the user gets at each read."""
+    """Where a reader puts the frames of one file, and notes that the user gets at each read."""
 
     file: IO[bytes]
     plan: Plan
     path: Path
-    note: str = ""
+    notes: list[str]
     recordings: list[tuple[str, int, float | None]] = field(default_factory=list)
     length: int = 0
 
@@ -186,9 +186,9 @@ def _build(
     def store(name: str) -> list[tuple[str, int, float | None]]:
         nonlocal end
         file.seek(end)  # Over what a damaged file left.
-        out = Writer(file, plan, reader.root / name, headers[name].note)
+        out = Writer(file, plan, reader.root / name, [headers[name].note])
         if old and name in earlier and old.stamps[name] == stamps[name]:
-            out.note = old.findings.notes.get(name, "")
+            out.notes = old.findings.notes.get(name, [])
             for _, suffix, rate, rows in earlier[name]:
                 out.write(old.frames[rows])
                 out.end(suffix, rate)
@@ -196,8 +196,8 @@ def _build(
             reader.decode(name, out)
         if not out.recordings:
             raise Damaged("it holds no frames")
-        if out.note:
-            findings.notes[name] = out.note
+        if any(out.notes):
+            findings.notes[name] = out.notes
         end = file.tell()
         return out.recordings
 
@@ -245,8 +245,8 @@ def _trim(own: Path, limit: float) -> None:
     """Remove other entries, the longest unused first, until the cache is within ``limit`` bytes."""
     found = {}
     # The user may keep other files in this folder, so only the cache's own names count.
-    for pattern in ("frames*", f"{PARTIAL}*"):
-        for path in own.parent.glob(f"{'[0-9a-f]' * 16}/{pattern}"):
+    for path in own.parent.glob(f"{'[0-9a-f]' * 16}/*"):
+        if path.name.startswith(("frames", PARTIAL)):
             with suppress(OSError):
                 found[path] = path.stat()
     excess = sum(status.st_size for status in found.values()) - limit

@@ -56,7 +56,7 @@ class Findings:
     """What the user should be told about the files of a set, by their names."""
 
     damage: dict[str, str] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, list[str]] = field(default_factory=dict)
 
     def gather(self, names: Iterable[str], read: Callable[[str], T]) -> dict[str, T]:
         """Read each file, but for those that prove to be damaged."""
@@ -83,8 +83,9 @@ class Findings:
         for name, why in self.damage.items():
             logger.warning("skipped %s (%s)", root / name, why)
         alike = defaultdict(list)
-        for name, note in self.notes.items():
-            alike[note].append(str(root / name))
+        for name, notes in self.notes.items():
+            for note in dict.fromkeys(filter(None, notes)):
+                alike[note].append(str(root / name))
         for note, paths in alike.items():
             logger.warning("%s: %s", _first(paths, 1), note)
 

@@ -20,7 +20,7 @@ from flowkit_examples.errors import InputError
 
 class _Items(Sequence[Tensor]):
     def __init__(self, entry: Entry) -> None:
-        self._entry, self._frames = entry, entry.frames
+        self._frames = entry.frames
         self.names: list[str] = []
         self.shape: tuple[int, ...] = entry.frames.shape[1:]
         self.skipped = list(entry.findings.damage)
@@ -131,6 +131,7 @@ class Clips(_Items):
 
     def __init__(self, entry: Entry, frames: int | None) -> None:
         super().__init__(entry)
+        self._entry = entry
         rates = [recording.rate for recording in entry.recordings if recording.rate]
         self.fps = statistics.median_low(rates) if rates else None
         self.step_shape = tuple(entry.plan.get("step_shape", self.shape))

@@ -47,6 +47,11 @@ def test_a_folder_a_gif_and_a_photograph(tmp_path):
         read_picture(tmp_path / "c.jpg")
 
 
+def test_a_folder_that_holds_one_array(tmp_path):
+    np.save(tmp_path / "a.npy", noise(5, 8, 12, 3))
+    assert np.array_equal([frame for *_, frame in read_frames(tmp_path)], noise(5, 8, 12, 3))
+
+
 def test_two_streams_at_once_leave_no_settings_behind(tmp_path):
     first, *rest = map(Image.fromarray, counting(3))
     first.save(tmp_path / "a.gif", save_all=True, append_images=rest)

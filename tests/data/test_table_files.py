@@ -1,4 +1,5 @@
 import gzip
+import zipfile
 from datetime import datetime
 
 import numpy as np
@@ -163,6 +164,17 @@ def test_a_cut_archive_is_named(tmp_path, ending):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(InputError, match="cannot read the table"):
         read_series(path)
+
+
+def test_a_zip_holds_one_table_beside_what_macos_adds(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.csv.zip", "w") as archive:
+        archive.writestr("__MACOSX/._a.csv", b"\0\5")
+        archive.writestr("a.csv", FRAME.to_csv())
+    assert read_vectors(path)[0].tolist() == VALUES.tolist()
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("b.csv", FRAME.to_csv())
+    with pytest.raises(InputError, match="expected one file in it, got 2"):
+        read_vectors(path)
 
 
 def test_the_limit_is_on_the_unpacked_size(tmp_path, monkeypatch):

@@ -82,7 +82,7 @@ def test_idx_files_are_found_however_they_were_unpacked(tmp_path, write_idx, nam
 def test_a_cut_idx_file_is_named(tmp_path, write_idx, kept, gzipped):
     write_idx(path := tmp_path / "cut", np.ones((2, 3, 4)), gzipped)
     path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(InputError, match="cut is damaged"):
+    with pytest.raises(InputError, match=r"cannot read .*cut"):
         read_idx(path)
 
 

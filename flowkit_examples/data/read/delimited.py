@@ -151,7 +151,8 @@ def _split(path: Path, text: str, separator: str) -> dict[int, Row]:
     parts = sum(1 for _ in re.finditer(" +", text)) if separator == " " else text.count(separator)
     CELLS.check(path, parts + text.count("\n"))
     # pandas would pad each row to the longest. The line that is added shows that quotes are closed.
-    reader = csv.reader(io.StringIO(f"{text}\n\1"), delimiter=separator, skipinitialspace=True)
+    lines = (line[0] for line in re.finditer(".*\n", f"{text}\n\1\n"))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows, line, guarded = dict[int, Row](), 1, "'" in text or '="' in text
     with suppress(csv.Error):  # A cell too long to be one.
         for cells in reader:
@@ -165,4 +166,4 @@ def _split(path: Path, text: str, separator: str) -> dict[int, Row]:
                 rows[line] = tuple(cells)
             line = reader.line_num + 1
         line = max(rows)
-    raise InputError(f"{path}, line {line}: a quote is never closed; close or remove it")
+    raise InputError(f"{path}, line {line}: a quote is never closed, or a cell is huge; correct it")

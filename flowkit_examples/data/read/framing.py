@@ -128,9 +128,9 @@ class Framing:
             step = np.average(seconds[usual], weights=counts[usual])
             fps = round(1 / float(step), 3) if step > 0 else None
             if counts[~usual] @ np.maximum(seconds[~usual], median) > 0.05 * clock:
-                out.note = "the frame rate varies; each frame is read once, unless --fps sets one"
+                out.notes.append("the frame rate varies; without --fps, each frame is read once")
         elif ticks == 1 < durations.total():
-            out.note = f"--fps {fps:g} leaves only its first frame"
+            out.notes.append(f"--fps {fps:g} leaves only its first frame")
         out.end(suffix, fps if durations else None)
 
 

@@ -60,7 +60,7 @@ def decode(path: Path, framing: Framing, out: Writer) -> None:
             recordings = iter([(stored.label, arranged(array, axes, "NHWC"))])
         else:
             if not framing.layout and (axes := _order_in_time(stored, array, axes))[:2] == "TN":
-                out.note = f"time seems to come first, so it is read as --layout {axes}"
+                out.notes.append(f"time seems to come first, so it is read as --layout {axes}")
             recordings = stored.recordings(arranged(array, axes, "NTHWC"), "N" in axes)
         for suffix, frames in recordings:
             for block in (to_bytes(values, framing.whites) for values in blocks(frames)):

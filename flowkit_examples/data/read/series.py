@@ -17,8 +17,6 @@ from flowkit_examples.data.read.labels import read_classes
 from flowkit_examples.data.read.vectors import Tables, data_files, read_file, read_vectors
 from flowkit_examples.errors import InputError
 
-__all__ = ["Layout", "SeriesSet", "has_test_split", "read_series"]
-
 Layout = Literal["rows", "columns", "NT", "NDT", "TN", "TD", "NTD"]
 """Time runs along the rows if T is the last axis, and otherwise down the columns."""
 
@@ -88,7 +86,7 @@ def _folder(path: Path, request: Request, skip: bool) -> SeriesSet:
     findings.check(root, names, skip)
     plan = reader.plan(headers)
     sets = findings.gather(headers, lambda name: reader.matched(name, plan))
-    findings.notes = {name: "; ".join(own.notes) for name, own in sets.items() if own.notes}
+    findings.notes = {name: [*own.notes] for name, own in sets.items()}
     findings.report(root, names, skip)
     every = list(sets.values())
     return SeriesSet(

@@ -1,15 +1,14 @@
 """Reading sequences of vectors, such as skeletons and sensor logs."""
 
 import math
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from flowkit_examples.data import cache, listing
 from flowkit_examples.data.cache import Header, Plan, Writer, blocks
@@ -100,11 +99,7 @@ def read_file(path: Path, request: Request, usual: Sequence[str] = ()) -> Series
             request = replace(request, wanted=usual)
         else:
             table.notes.append("the columns are named unlike the others', and are taken in order")
-    if (
-        request.vectors
-        and label not in (None, NONE)
-        and not (table.named(label) or label.isdigit())
-    ):
+    if request.vectors and label and not (label == NONE or label.isdigit() or table.named(label)):
         table.notes.append(f"it has no --label-column {label!r}")  # It may be one of --labels.
         request = replace(request, flags=replace(request.flags, label_column=None))
     return series_in(table, request)
@@ -141,6 +136,14 @@ class _Vectors(cache.Reader):
         columns, step = max(alike.values(), key=len, default=[()])[0], usual[0].shape or (1,)
         return {"shape": [width], "dtype": "float32", "columns": [*columns], "step_shape": [*step]}
 
+    def decode(self, name: str, out: Writer) -> None:
+        if filled := self.write(name, out):
+            out.notes.append(f"{filled:,} missing value{'s' * (filled > 1)} interpolated")
+
+    @abstractmethod
+    def write(self, name: str, out: Writer) -> int:
+        """Write a file's sequences, and return how many values were filled in."""
+
 
 @dataclass
 class _Arrays(_Vectors):
@@ -157,12 +160,13 @@ class _Arrays(_Vectors):
             frames += math.prod(stored.shape) // math.prod(step)
         return Header(step, frames, note=arrays[0].note)
 
-    def decode(self, name: str, out: Writer) -> None:
-        def sequences(stored: StoredArray) -> Iterable[tuple[str, np.ndarray]]:
-            layout = self._layout(stored)
-            return stored.recordings(arranged(stored.mapped(), layout, "NTD"), "N" in layout)
-
-        _write(chain.from_iterable(map(sequences, stored_arrays(self.root / name))), (), out)
+    def write(self, name: str, out: Writer) -> int:
+        filled = 0
+        for stored in stored_arrays(self.root / name):
+            array = arranged(stored.mapped(), layout := self._layout(stored), "NTD")
+            for label, steps in stored.recordings(array, "N" in layout):
+                filled += _write(steps, label, (), out)
+        return filled
 
     def _layout(self, stored: StoredArray) -> str:
         if self.layout is not None:
@@ -198,14 +202,11 @@ class Tables(_Vectors):
         _check_width(len(series.values[0]), plan)
         return series
 
-    def decode(self, name: str, out: Writer) -> None:
+    def write(self, name: str, out: Writer) -> int:
         series = self.matched(name, out.plan)
-        out.note = "; ".join(series.notes)
-        _write(
-            zip(_suffixes(series), map(np.transpose, series.values), strict=True),
-            series.channels,
-            out,
-        )
+        out.notes += series.notes
+        labelled = zip(_suffixes(series), series.values, strict=True)
+        return sum(_write(values.T, label, series.channels, out) for label, values in labelled)
 
     def _read(self, name: str, usual: Sequence[str] = ()) -> SeriesSet:
         path, request = self.root / name, self.request
@@ -224,30 +225,27 @@ def _check_width(found: int, plan: Plan) -> None:
         raise Damaged(f"it has {found} numbers in a time step, and most have {plan['shape'][0]}")
 
 
-def _write(
-    sequences: Iterable[tuple[str, np.ndarray]], columns: Sequence[str], out: Writer
-) -> None:
-    """Write a file's sequences, each with its name's suffix, and fill their gaps."""
-    filled = 0
-    for label, steps in sequences:
-        _check_width(width := math.prod(steps.shape[1:]), out.plan)
-        of = f" of {label}" * bool(label)
-        if any(np.isnan(block).any() for block in blocks(steps)):
-            table = pd.DataFrame(steps.reshape(-1, width), dtype=float)
-            # Steps that are all NaN may pad the end, to give unequal sequences one shape.
-            table = table[: len(np.trim_zeros(table.notna().any(axis=1).to_numpy(), "b"))]
-            for column in np.flatnonzero(table.count() < min(1, len(table))).tolist():
+def _write(steps: np.ndarray, label: str, columns: Sequence[str], out: Writer) -> int:
+    """Write a sequence with its gaps filled, and return how many values that took."""
+    _check_width(width := math.prod(steps.shape[1:]), out.plan)
+    of, filled = f" of {label}" * bool(label), 0
+    if any(np.isnan(block).any() for block in blocks(steps)):
+        # Steps that are all NaN may pad the end, to give unequal sequences one shape.
+        known = ~np.isnan(steps).reshape(-1, width)
+        known = known[: len(np.trim_zeros(known.any(1), "b"))]
+        steps = np.array(steps[: len(known)], float).reshape(-1, width)
+        for column in np.flatnonzero(~known.all(0)).tolist():
+            if not (own := known[:, column]).any():
                 name = repr(columns[column]) if columns else column + 1
                 raise Damaged(f"column {name}{of} has no value at any time step")
-            filled += table.isna().to_numpy().sum()
-            steps = table.interpolate(limit_direction="both").to_numpy()
-        for block in blocks(steps):
-            with np.errstate(over="ignore"):
-                values = block.reshape(len(block), width).astype(np.float32)
-            for step in np.flatnonzero(~np.isfinite(values).all(1)):
-                raise Damaged(f"a value is infinite at time step {out.length + step}{of}")
-            out.write(values)
-        out.end(label)
-    if filled:
-        count = f"{filled:,} missing value{'s' * int(filled > 1)} interpolated"
-        out.note = f"{out.note}; {count}" if out.note else count
+            values, times = steps[:, column], np.arange(len(own))
+            values[~own] = np.interp(times[~own], times[own], values[own])
+        filled = int((~known).sum())
+    for block in blocks(steps):
+        with np.errstate(over="ignore"):
+            values = block.reshape(len(block), width).astype(np.float32)
+        for step in np.flatnonzero(~np.isfinite(values).all(1)):
+            raise Damaged(f"a value is infinite at time step {out.length + step}{of}")
+        out.write(values)
+    out.end(label)
+    return filled

@@ -3,7 +3,6 @@
 import gzip
 import math
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flowkit.spatial import AffineDecomposed, warp
+from flowkit_examples.data.damage import CUT_SHORT, Damaged, reading
 from flowkit_examples.errors import InputError
 
 __all__ = ["holds_mnist", "perturb", "read_idx", "read_mnist"]
@@ -24,21 +24,16 @@ def read_idx(path: Path) -> Tensor:
     """Read an IDX file of bytes, gzipped or not, whatever its name."""
     with path.open("rb") as file:
         gzipped = file.read(2) == b"\x1f\x8b"
-    try:
-        with gzip.open(path) if gzipped else path.open("rb") as file:
-            zeros, kind, ndim = struct.unpack(">HBB", file.read(4))
-            if (zeros, kind) != (0, 8):
-                raise InputError(f"expected {path} to be an IDX file of bytes; fetch it again")
-            shape = struct.unpack(f">{ndim}I", file.read(4 * ndim))
-            count = math.prod(shape)
-            if count > MAX_BYTES:
-                raise InputError(f"expected at most 2 GiB in {path}, got the shape {shape}")
-            # Asking for one byte more reaches the end, where gzip checks its sum.
-            values = np.frombuffer(file.read(count + 1), np.uint8)
-    except (EOFError, gzip.BadGzipFile, struct.error, zlib.error) as error:
-        raise InputError(f"{path} is damaged ({error}); fetch it again") from error
-    if len(values) != count:
-        raise InputError(f"{path} is damaged: it does not hold {shape} values; fetch it again")
+    with reading(path), gzip.open(path) if gzipped else path.open("rb") as file:
+        zeros, kind, ndim = struct.unpack(">HBB", file.read(4))
+        if (zeros, kind) != (0, 8):
+            raise Damaged("expected it to be an IDX file of bytes")
+        shape = struct.unpack(f">{ndim}I", file.read(4 * ndim))
+        if (count := math.prod(shape)) > MAX_BYTES:
+            raise Damaged(f"expected at most 2 GiB, got the shape {shape}")
+        # Asking for one byte more reaches the end, where gzip checks its sum.
+        if len(values := np.frombuffer(file.read(count + 1), np.uint8)) != count:
+            raise Damaged(CUT_SHORT)
     return torch.from_numpy(values.reshape(shape).copy())
 
 
