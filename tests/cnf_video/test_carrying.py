@@ -162,11 +162,11 @@ def test_a_photograph_in_another_framing_gets_the_motion_and_its_sound(dino, peo
     look, out = tmp_path / "look.png", tmp_path / "swap.mp4"
     Image.fromarray(framed()).save(look)
     command("swap", "--static", look, "--dynamic", people / "ann.mp4", "--out", out)
-    times, frames = zip(*read_frames(out), strict=True)
+    times, _, frames = zip(*read_frames(out), strict=True)
     assert times == pytest.approx((0, 0.25, 0.5, 1.25))
     assert np.array_equal(samples(out), samples(people / "ann.mp4"))
     write_animation(out, [(1, framed()), (2, framed(shift=2, raised=True))])  # As H.264 has them.
-    still, truth = (floats(frame) for _, frame in read_frames(out))
+    still, truth = (floats(frame) for *_, frame in read_frames(out))
     assert share_left(floats(frames[-1]), truth, still) < 0.5
 
 
