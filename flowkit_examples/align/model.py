@@ -1,13 +1,14 @@
 """A network that reads a warp of time from each series."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowkit.spatial import CPAB, Diffeomorphism, warp
+from flowkit_examples.align.posterior import Posterior
 from flowkit_examples.training.loop import Loss
 
 _VIEW = 128  # The network sees every series at this length.
@@ -17,6 +18,7 @@ _TEMPLATE_GAIN = 5.0  # Adam's steps suit the network, and are too small for the
 _DAMPING = 5.0  # A refinement is this much stiffer than the network, as it must stay small.
 _LEAST_STIFFNESS = 0.01
 _JITTER_MODES = 4
+_CALIBRATING_SERIES = 500
 _FIRST_BLUR = 0.08  # As a share of the duration.
 
 
@@ -28,9 +30,8 @@ class Aligner(nn.Module):
     class :math:`k` has a learned template :math:`\mu_k`, and a series of class :math:`y` costs
 
     .. math::
-        e + (\text{stiffness} + \text{caution} \cdot e) \, \overline{v'^2}
+        \overline{(\mu_y \circ t - x)^2} + \text{stiffness} \cdot \overline{v'^2}
         - \text{separation} \cdot \log \frac{d_y^{-3}}{\sum_k d_k^{-3}},
-        \quad e = \overline{(\mu_y \circ t - x)^2},
         \quad d_k = \overline{(x \circ t^{-1} - \mu_k)^2}
 
     where a bar is a mean over time. The first term is the inverse-consistency error of Shapira
@@ -44,14 +45,14 @@ class Aligner(nn.Module):
         cells: The pieces of the velocity field.
         fixed_ends: Keep the first and last steps in place. Otherwise a warp may also shift.
         stiffness: The weight of the warp's roughness.
-        caution: What that weight gains with the misfit that the warp leaves. A series that no
-            template explains is then left nearly as it is, and not bent to look like one.
         separation: The weight of the classes' confusion.
         jitter: The strength of the random warps that vary the series in training.
         passes: How often ``forward`` runs the network, each time on the last result. The warps
             compose, so the series is resampled once. Training uses one pass.
         refinements: The Gauss-Newton steps towards the nearest template with which each pass
             ends. They need no training, so they mend what a network of few series gets wrong.
+        cautious: Make the refinements those of a `Posterior`, which keeps only as much of a warp
+            as the series asks for. It learns in ``calibrate``, after the network's training.
         misfit: With ``"variance"``, the first term is :math:`d_y`, as in the paper of 2019.
 
     Attributes:
@@ -75,12 +76,12 @@ class Aligner(nn.Module):
         *,
         cells: int = 16,
         fixed_ends: bool = False,
-        stiffness: float = 0.04,
-        caution: float = 2.0,
+        stiffness: float = 0.1,
         separation: float = 0.1,
         jitter: float = 0.15,
         passes: int = 1,
         refinements: int = 0,
+        cautious: bool = False,
         misfit: Literal["inverse", "variance"] = "inverse",
     ) -> None:
         super().__init__()
@@ -89,14 +90,14 @@ class Aligner(nn.Module):
         self.channels, self.length, self.classes, self.cells = channels, length, classes, cells
         self.fixed_ends, self.stiffness, self.misfit = fixed_ends, stiffness, misfit
         self.separation, self.jitter, self.passes = separation, jitter, passes
-        self.refinements, self.caution = refinements, caution
+        self.refinements = refinements
         self.family = CPAB((cells,), zero_boundary=fixed_ends)
         self.localizer = _localizer(channels, cells + 1)
         self.templates = nn.Parameter(torch.zeros(classes, channels, length))
         self.register_buffer("centre", torch.zeros(channels, 1))
         self.register_buffer("scale", torch.ones(channels, 1))
         self.register_buffer("centroids", torch.zeros(2, classes, channels, length))
-        self.register_load_state_dict_pre_hook(_take_template_count)
+        self.posterior = Posterior(classes, channels, *self._unit_motions()) if cautious else None
 
     @torch.no_grad()
     def initialize(self, series: Tensor) -> None:
@@ -107,11 +108,23 @@ class Aligner(nn.Module):
         scale, centre = torch.std_mean(series.double(), (0, 2), correction=0)
         self.centre.copy_(centre[:, None])
         self.scale.copy_(scale.where(scale > 0, 1)[:, None])
-        self.set_templates(self.standardize(series.mean(0)).expand_as(self.templates))
+        self.templates.copy_(self.standardize(series.mean(0)) / _TEMPLATE_GAIN)
 
-    def set_templates(self, templates: Tensor) -> None:
-        """Take ``(K, C, L)`` in standard units. Without labels, there may be one for each shape."""
-        self.templates = nn.Parameter(templates.to(self.scale) / _TEMPLATE_GAIN)
+    @torch.no_grad()
+    def calibrate(self, series: Tensor, classes: Tensor) -> None:
+        """Fit a cautious model's refinement to a sample of each class's training series."""
+        if self.posterior:
+            rows = torch.randperm(len(series), generator=torch.Generator().manual_seed(0))
+            most = math.ceil(_CALIBRATING_SERIES / self.classes) + 1
+            rows = torch.cat([rows[classes[rows] == k][:most] for k in range(self.classes)])
+            x = _view(self.standardize(series[rows]))
+            self.posterior.fit(x, self._motion(x), classes[rows], self._bounded)
+
+    def nearest(self, aligned: Tensor) -> Tensor:
+        """Return the number of the template that each aligned series is most like."""
+        templates = self.posterior.used() if self.posterior else _TEMPLATE_GAIN * self.templates
+        x = _view(self.standardize(aligned))
+        return torch.cdist(x.flatten(1), _view(templates).flatten(1)).argmin(1)
 
     def standardize(self, series: Tensor) -> Tensor:
         return (series - self.centre) / self.scale
@@ -146,11 +159,10 @@ class Aligner(nn.Module):
         if self.misfit == "variance":
             misfit = _misfit(templates[classes], warp(x, t), 0)
         else:
-            # Shapes are told apart only once the series are roughly aligned.
-            blur = _FIRST_BLUR * max(1 - 2 * progress, 0) * (len(templates) == self.classes)
+            blur = _FIRST_BLUR * max(1 - 2 * progress, 0)
             misfit = _misfit(warp(templates[classes], t.inv), x, blur)
         roughness = _roughness(motion)
-        total = misfit + (self.stiffness + self.caution * misfit.detach()) * roughness
+        total = misfit + self.stiffness * roughness
         if len(templates) == 1:
             return Loss(total.mean(), misfit=misfit, roughness=roughness)
         confusion = _confusion(warp(x, t), templates, classes)
@@ -161,6 +173,8 @@ class Aligner(nn.Module):
         x = x.to(self.templates.dtype)
         x = _view(x) if x.shape[2] > _VIEW else x
         motion = self._motion(x)
+        if self.posterior and self.refinements:
+            return self.posterior(_view(x), motion, self._bounded, self.refinements)
         for _ in range(self.refinements):
             correction = self._correction(warp(x, self._warps(motion)))
             motion = (motion + correction).clamp(-_MAX_SLOPE, _MAX_SLOPE)
@@ -172,21 +186,21 @@ class Aligner(nn.Module):
         return _MAX_SLOPE * torch.tanh(self.localizer(_view(x)).to(x.dtype) / _MAX_SLOPE)
 
     def _correction(self, x: Tensor) -> Tensor:
-        """Return the small motion that best fits each series to its nearest template.
-
-        To first order, a velocity v changes a series near μ by −μ′v, so this is a ridge regression.
-        """
+        """Return the small motion that best fits each series to its nearest template."""
         templates, x = _view(_TEMPLATE_GAIN * self.templates), _view(x)
         nearest = torch.cdist(x.flatten(1), templates.flatten(1)).argmin(1)
-        residual = x - templates[nearest]
         (slopes,) = torch.gradient(templates, spacing=2 / (_VIEW - 1), dim=2)
-        units = torch.eye(1 + self.cells, dtype=x.dtype, device=x.device)
+        basis, roughness = self._unit_motions()
+        curvature = (basis * slopes.square().mean(1, keepdim=True)) @ basis.T / _VIEW
+        damping = _DAMPING * max(self.stiffness, _LEAST_STIFFNESS) * roughness.diag()
+        pull = (slopes[nearest] * (x - templates[nearest])).mean(1) @ basis.T / _VIEW
+        return (torch.linalg.inv(curvature + damping)[nearest] * pull[:, None]).sum(2)
+
+    def _unit_motions(self) -> tuple[Tensor, Tensor]:
+        """Return each one's velocity at the steps of the view, and its roughness."""
+        units = torch.eye(1 + self.cells).to(self.scale)
         basis = F.interpolate(self._velocity(units)[None], _VIEW, mode="linear", align_corners=True)
-        curvature = (basis * slopes.square().mean(1, keepdim=True)) @ basis.mT / _VIEW
-        stiffness = self.stiffness + self.caution * residual.square().mean((1, 2), keepdim=True)
-        damping = _DAMPING * stiffness.clamp(min=_LEAST_STIFFNESS) * _roughness(units).diag()
-        pull = (slopes[nearest] * residual).mean(1) @ basis[0].T / _VIEW
-        return torch.linalg.solve(curvature[nearest] + damping, pull)
+        return basis[0], _roughness(units)
 
     def _velocity(self, motion: Tensor) -> Tensor:
         """Return the velocity at every cell's ends, which is linear in the motion."""
@@ -203,6 +217,9 @@ class Aligner(nn.Module):
         velocity = self._velocity(motion)
         return self.family(velocity[:, 1:-1] if self.fixed_ends else velocity)
 
+    def _bounded(self, motion: Tensor) -> Diffeomorphism:
+        return self._warps(motion.clamp(-_MAX_SLOPE, _MAX_SLOPE))
+
     def _jittered(self, x: Tensor, generator: torch.Generator | None) -> Tensor:
         if not self.jitter:
             return x
@@ -211,12 +228,6 @@ class Aligner(nn.Module):
         places = (torch.arange(self.cells, dtype=x.dtype, device=x.device) + 0.5) / self.cells
         slopes = (noise[:, 1:, None] * torch.cos(math.pi * modes * places) / modes).sum(1)
         return warp(x, self._warps(self.jitter * torch.cat([0.3 * noise[:, :1], slopes], 1)))
-
-
-def _take_template_count(model: Aligner, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    stored = state.get(prefix + "templates", model.templates)
-    if len(stored) != len(model.templates):
-        model.set_templates(stored.new_zeros(len(stored), model.channels, model.length))
 
 
 def _view(x: Tensor) -> Tensor:

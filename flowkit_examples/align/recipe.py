@@ -19,12 +19,12 @@ class Settings:
 
     cells: int = 16
     fixed_ends: bool = False
-    stiffness: float = 0.04
-    caution: float = 2.0
+    stiffness: float = 0.1
     separation: float = 0.1
     jitter: float = 0.15
     passes: int = 1
-    refinements: int = 1
+    refinements: int = 0
+    cautious: bool = False
     misfit: Literal["inverse", "variance"] = "inverse"
     channels: int = 0
     length: int = 0
@@ -34,7 +34,6 @@ class Settings:
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     model: Settings
-    templates: int = 6
     steps: int = 400
     batch_size: int = 16
     learning_rate: float = 3e-3
@@ -43,13 +42,11 @@ class Recipe:
         return Aligner(**vars(self.model))
 
 
-_PAPER = Settings(
-    misfit="variance", stiffness=0.1, caution=0, separation=0, jitter=0, refinements=0
-)
 PRESETS = {
-    "refined": Recipe(model=Settings()),
-    "plain": Recipe(model=Settings(refinements=0)),
-    "paper": Recipe(model=_PAPER, templates=1),
+    "cautious": Recipe(model=Settings(refinements=2, cautious=True)),
+    "refined": Recipe(model=Settings(refinements=1)),
+    "plain": Recipe(model=Settings()),
+    "paper": Recipe(model=Settings(misfit="variance", separation=0, jitter=0)),
 }
 
 
@@ -70,26 +67,22 @@ class Train(TrainOptions):
     """A table of names and train, validation or test; by default --held-out decides."""
     held_out: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
     """The share of the series that a hash of their names keeps for the scores."""
-    preset: Literal["refined", "plain", "paper"] = "refined"
+    preset: Literal["cautious", "refined", "plain", "paper"] = "cautious"
     """A named recipe. The flags below override it."""
     cells: Annotated[int, pydantic.Field(ge=2, le=256)] | None = None
     """The pieces of a warp. More give finer warps."""
     fixed_ends: bool = False
     """Keep each series' first and last steps in place."""
     stiffness: Weight | None = None
-    """The cost of stretching time. Raise it if peaks get squeezed."""
-    caution: Weight | None = None
-    """Its further cost for a series that no template explains. With 0, every series is bent."""
-    templates: Annotated[Count, at_most(64)] | None = None
-    """Without labels, the most shapes to tell apart, each with a template of its own."""
+    """The network's cost of stretching time. Raise it if peaks get squeezed."""
     separation: Weight | None = None
-    """The reward for keeping classes or shapes apart. With 0, warps only fit each."""
+    """The reward for keeping classes apart. With 0, warps only fit each class."""
     jitter: Annotated[Weight, at_most(2)] | None = None
     """The strength of the random warps that vary the series in training."""
     passes: Annotated[Count, at_most(8)] | None = None
     """How often the trained network warps a series. A second pass can line up sharp peaks."""
     refinements: Annotated[Whole, at_most(8)] | None = None
-    """The least-squares steps towards the nearest template that follow the network."""
+    """The least-squares steps towards the templates that follow the network."""
     steps: Count | None = None
     """Raise it for more than a few hundred series."""
     batch_size: Annotated[Count, at_most(4096)] | None = None

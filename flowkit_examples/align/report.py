@@ -16,6 +16,7 @@ _CLASSES, _CHANNELS, _LINES = 6, 3, 30
 _SCORES = {
     "variance": "variance within classes",
     "fit_error": "error of the class mean",
+    "between": "variance between {groups}",
     "accuracy": "nearest-centroid accuracy",
 }
 
@@ -29,15 +30,19 @@ def score_tables(scores: Scores) -> Iterator[Table]:
         caption += " The centroids are the training classes' means."
     else:
         caption += " Any timing that tells kinds of series apart is now in the warps alone."
-    rows = [[title, *scores[name].values()] for name, title in _SCORES.items() if name in scores]
-    yield f"Scores on {scores['data']}", caption, [["score", "before", "after"], *rows]
+    heading, shapes = f"Scores on {scores['data']}", scores.get("shapes")
+    if shapes:
+        heading += f", in which the model finds {shapes} shape{'s' * (shapes > 1)}"
+    if "between" in scores:
+        caption += " If the variance between groups falls, the warps have made them more alike."
+    titles = {k: v.format(groups="shapes" if shapes else "classes") for k, v in _SCORES.items()}
+    rows = [[title, *scores[name].values()] for name, title in titles.items() if name in scores]
+    yield heading, caption, [["score", "before", "after"], *rows]
 
 
 def add_pictures(report: Report, model: Aligner, data: Data, scores: Scores) -> None:
     series, alignment = data.test, align(model, data.test)
     report.title, report.summary = "Time-series alignment", f"{data.about}: {summary(series)}."
-    if len(model.templates) > model.classes:
-        report.summary += f" The model tells {len(model.templates)} shapes apart."
     shown = f"Thin lines are up to {_LINES} series, and the black line is the mean of all."
     shown += f" These are the first {_CLASSES} classes." * (len(class_names(series)) > _CLASSES)
     names = series.channels or [f"channel {index + 1}" for index in range(model.channels)]

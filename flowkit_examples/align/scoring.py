@@ -29,9 +29,7 @@ class Alignment:
 
     def means(self) -> np.ndarray:
         """Return each class's mean before and after, ``(2, classes, C, L)``."""
-        classes = class_numbers(self.series)
-        members = [classes == index for index in range(classes.max() + 1)]
-        return np.array([[x[rows].mean(0) for rows in members] for x in (self.before, self.after)])
+        return np.array([_means(x, class_numbers(self.series)) for x in (self.before, self.after)])
 
 
 @torch.no_grad()
@@ -92,6 +90,13 @@ def score(model: Aligner, classes: Sequence[str], alignment: Alignment) -> Score
     variance = {name: error(x, means[i, indices]) for i, (name, x) in enumerate(stages.items())}
     fit = {"before": variance["before"], "after": error(alignment.before, np.array(restored))}
     scores: Scores = {"variance": variance, "fit_error": fit}
+    groups = indices if series.classes else _shapes(model, alignment.after)
+    if not series.classes:
+        scores["shapes"] = int(groups.max()) + 1
+    if groups.any():
+        scores["between"] = {
+            k: error(_means(x, groups)[groups], x.mean(0)) for k, x in stages.items()
+        }
     if len(classes) > 1 and series.classes:
         if unknown := sorted(set(series.classes) - set(classes)):
             raise InputError(
@@ -104,3 +109,14 @@ def score(model: Aligner, classes: Sequence[str], alignment: Alignment) -> Score
             nearest = np.array(classes)[cdist(*flat).argmin(1)]
             scores["accuracy"][name] = float(np.mean(nearest == np.array(series.classes)))
     return scores
+
+
+def _shapes(model: Aligner, aligned: np.ndarray) -> np.ndarray:
+    """Number the templates that some series is nearest to, and give each series' number."""
+    batches = torch.from_numpy(aligned).split(_SERIES_AT_ONCE)
+    nearest = [model.nearest(batch.to(model.scale)).cpu() for batch in batches]
+    return np.unique(torch.cat(nearest), return_inverse=True)[1]
+
+
+def _means(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return np.array([x[groups == group].mean(0) for group in range(groups.max() + 1)])

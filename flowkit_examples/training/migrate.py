@@ -103,7 +103,7 @@ def _vitae_settings(config: Config) -> None:
 
 
 def _align_settings(config: Config) -> None:
-    """Formats 1 and 2 had one template for each class, and a stiffness for all series alike."""
+    """Formats 1 and 2 kept the model's settings and the loop's side by side."""
     old, names = config["model"], ("steps", "batch_size", "learning_rate")
     pace = {name: old.pop(name, config["options"][name]) for name in names}
-    config["model"] = {"model": {"refinements": 0, "caution": 0} | old, "templates": 1, **pace}
+    config["model"] = {"model": old, **pace}

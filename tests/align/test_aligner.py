@@ -3,11 +3,13 @@ import copy
 import numpy as np
 import pytest
 import torch
+from scipy.ndimage import gaussian_filter1d
 from sklearn.neighbors import NearestCentroid
 
 from flowkit_examples.align import Aligner
 from flowkit_examples.align.data import class_names, make_beats, resampled, select, summary
 from flowkit_examples.align.model import _view
+from flowkit_examples.align.posterior import _channels
 from flowkit_examples.align.scoring import Alignment, align, align_each, score
 from flowkit_examples.data.read.series import SeriesSet
 
@@ -58,21 +60,78 @@ def test_refinements_find_a_known_warp_of_the_nearest_template(fixed_ends):
     def waves(times):
         return torch.stack([torch.sin(9 * times), torch.cos(7 * times)])
 
-    model = Aligner(2, 200, 2, fixed_ends=fixed_ends, stiffness=0, caution=0, refinements=3)
+    model = Aligner(2, 200, 2, fixed_ends=fixed_ends, stiffness=0, refinements=3)
     model.templates.copy_(torch.stack([-waves(grid), waves(grid)]) / 5)
     clock = grid + 0.05 * torch.sin(torch.pi * grid)
     _, t = model(torch.stack([waves(clock), -waves(clock)]))
     torch.testing.assert_close(t(grid[:, None])[..., 0], clock.expand(2, -1), atol=3e-3, rtol=0)
 
 
-@torch.no_grad()
-def test_a_series_that_no_template_explains_is_hardly_bent():
-    grid, model = torch.linspace(-1, 1, 128), Aligner(1, 128, refinements=1)
-    model.set_templates(torch.sin(6 * grid)[None, None])
-    shifted = torch.sin(6 * (grid + 0.03 * torch.sin(3 * grid)))
-    series = torch.stack([shifted, shifted + 3 * torch.cos(60 * grid)])[:, None]
-    explained, strange = (model(series)[1](grid[:, None])[..., 0] - grid).std(1)
-    assert strange < explained / 5
+def calibrated(series, classes):
+    """Its network is random, and so bends every series for no reason."""
+    model = Aligner(*series.shape[1:], int(classes.max()) + 1, refinements=3, cautious=True)
+    torch.nn.init.normal_(model.localizer[-1].weight, std=0.03)
+    model.initialize(series)
+    model.calibrate(series, classes)
+    return model.requires_grad_(False)
+
+
+def smooth_noise(*shape):
+    return torch.from_numpy(gaussian_filter1d(torch.randn(shape).numpy(), 4, mode="wrap")) * 3
+
+
+@pytest.mark.parametrize("classes", [1, 2])
+def test_the_posterior_mends_rough_warps_and_leaves_each_shape_where_it_was(classes):
+    """The first motions shift by a quarter too little, and without labels they part the shapes."""
+    grid, groups = torch.linspace(-1, 1, 128), torch.arange(20) % 2
+    shifts, signs = torch.linspace(-0.2, 0.2, 10).repeat_interleave(2), 2 * groups - 1
+    x = (signs[:, None] * torch.exp(-(((grid + shifts[:, None]) / 0.1) ** 2)))[:, None]
+    model, first = Aligner(1, 128, classes, cautious=True), torch.zeros(20, 17)
+    first[:, 0] = 1.5 * shifts + 0.3 * signs * (classes == 1)
+    model.posterior.fit(x, first, groups % classes, model._bounded)
+    t = model.posterior(x, first, model._bounded, 2)
+    assert model.posterior.count == 2
+    assert t(-shifts[:, None, None]).abs().max() < (grid[1] - grid[0]) / 2
+
+
+def test_a_cautious_model_leaves_series_that_differ_by_noise_alone():
+    grid = torch.linspace(-1, 1, 100)
+    series = torch.sin(6 * grid) + smooth_noise(60, 1, 100) / 2
+    model = calibrated(series[:30], torch.zeros(30, dtype=torch.long))
+
+    def moved():
+        return (model(series[30:])[1](grid[:, None])[..., 0] - grid).std(0).mean()
+
+    cautious = moved()
+    model.posterior = None
+    assert cautious < moved() / 10
+
+
+def test_a_copy_of_a_channel_is_no_further_evidence():
+    noise = torch.randn(50, 3, 128)
+    assert _channels(noise) == pytest.approx(3, abs=0.05)
+    assert _channels(noise[:, [0, 0, 1, 1]]) == pytest.approx(2, abs=0.05)
+
+
+def test_a_step_is_the_least_of_its_linear_problem():
+    posterior = calibrated(smooth_noise(12, 2, 128), torch.arange(12) % 2).posterior.double()
+    posterior.stiffness.fill_(0.5)
+    aligned, motion = smooth_noise(1, 2, 128).double(), torch.randn(1, 17).double() / 10
+    template = posterior.templates[1]
+    slopes = torch.from_numpy(np.gradient(template.numpy(), 2 / 127, axis=1))
+    best, cost, _ = posterior._step(aligned, motion, 1)
+    best.requires_grad_()
+    residual = aligned[0] - slopes * ((best - motion) @ posterior.basis) - template
+    prior = 0.5 * (best - posterior.offsets[1]).square() @ posterior.roughness
+    expected = (residual @ posterior.precision @ residual.T).trace() + prior
+    torch.testing.assert_close(cost, expected)
+    assert torch.autograd.grad(expected, best)[0].abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("classes", [1, 2, 12])
+def test_constant_series_stay_as_they_are(classes):
+    series = torch.full((12, 2, 20), 3.0)
+    torch.testing.assert_close(calibrated(series, torch.arange(12) % classes)(series)[0], series)
 
 
 @pytest.mark.parametrize("length", [256, 301, 5000])
@@ -110,7 +169,8 @@ def test_the_papers_misfit_is_the_variance_of_the_aligned_series():
 
 
 def test_a_series_is_aligned_alike_in_any_company():
-    model, rng = randomised(2, 30, 3, refinements=1), np.random.default_rng(0)
+    model = calibrated(smooth_noise(12, 2, 30), torch.arange(12) % 3)
+    rng = np.random.default_rng(0)
     values = [rng.normal(size=(2, length)) for length in (30, 9, 300, 30)]
     values[3] *= 1000
     series = SeriesSet(list("abcd"), values)
@@ -171,7 +231,15 @@ def test_squeezing_peaks_away_lowers_the_variance_but_not_the_fit_error():
     assert score(Aligner(1, 5), [], squeezed) == {
         "variance": {"before": 0.1, "after": 0},
         "fit_error": {"before": 0.1, "after": 0.2},
+        "shapes": 1,
     }
+
+
+def test_classes_that_a_warp_made_alike_show_in_the_variance_between_them():
+    before = np.array([[[0, 1.0, 0, 0, 0]], [[0, 0, 0, 1.0, 0]]])
+    series, sources = SeriesSet(["a", "b"], list(before), ["early", "late"]), np.zeros((2, 5))
+    merged = Alignment(series, before, before[[0, 0]], sources)
+    assert score(Aligner(1, 5), [], merged)["between"] == {"before": 0.1, "after": 0}
 
 
 @pytest.mark.parametrize(

@@ -84,16 +84,18 @@ def test_new_peaks_line_up_and_the_warps_say_where_they_were(folder, tmp_path):
 
 
 def test_series_that_differ_in_timing_alone_share_one_template(folder):
-    assert len(align.load(folder).templates) == 1
+    assert stored(folder, "metrics")["shapes"] == 1
 
 
 @torch.no_grad()
-def test_two_shapes_without_labels_each_get_a_template_and_line_up(tmp_path, no_report):
+def test_two_shapes_without_labels_each_get_a_template_and_line_up(tmp_path, no_report, capsys):
     peaks = bumps(np.linspace(0.4, 0.6, 10))
     series = np.concatenate([peaks, -peaks])
     with torch.enable_grad():
         model = align.train(series, out=tmp_path, steps=100)
-    assert len(model.templates) == 2
+    assert "finds 2 shapes" in capsys.readouterr().out
+    between = stored(tmp_path, "metrics")["between"]
+    assert between["after"] > between["before"]
     for shape in model(torch.from_numpy(series)[:, None])[0].abs().split(10):
         assert np.ptp(shape.argmax(2).numpy()) <= 1
 
@@ -237,7 +239,6 @@ def test_a_ucr_set_is_scored_on_its_test_split(real_data, tmp_path, no_report, c
         ("evaluate absent", "expected a run folder"),
         ("evaluate RUN --data table.csv", "expected 2 channels"),
         ("apply RUN --data table.csv --out table.csv --overwrite", "one of the inputs"),
-        ("train --templates 3", "only without labels"),
         ("apply RUN --data table.csv --out x.png", "end in .csv or .npz"),
         ("apply RUN --length 1", "--length to be at least 4"),
         ("apply RUN --length 1000000000", "at most 100,000,000 values"),
