@@ -73,7 +73,9 @@ def track(
         frames = frames.to(working_dtype(frames.dtype))
         picture, shape = picture[None].to(frames), frames.shape[2:]
         cell_size = max(cell_size, (shape.numel() / _MOST_CELLS) ** (1 / len(shape)))
-        halvings = range(max(int(math.log2(max(shape) / _TOP)), 1), -1, -1)
+        # At the coarsest level a small subject must still have pixels of its own.
+        extent = max(shape) * min(1.6 * float(mask.double().mean()) ** (1 / len(shape)), 1)
+        halvings = range(int(math.log2(max(extent / _TOP, 2))), -1, -1)
         top, *finer = (_Level(picture, mask, n, cell_size, smoothness, stillness) for n in halvings)
         start = top.points
         if initial is not None:
@@ -191,28 +193,34 @@ class _Level:
         axes, rest = range(2, shifts.ndim), tuple(range(1, shifts.ndim))
         anchors = held * (1 + _inner(shifts, shifts)).rsqrt()[:, None] + 1e-7
         force = force - anchors * shifts
-        springs, diagonal = [], stiffness.diagonal(0, 1, 2).movedim(-1, 1) + anchors
+        springs, held = [], anchors
         shifts = shifts - _affine_part(shifts)[1]  # A turn or a zoom of the whole is no strain.
         for axis in axes:
             strain = shifts.diff(dim=axis) / (self.cell_size * _KNEE)
             springs.append(self.weight * (1 + _inner(strain, strain)).rsqrt()[:, None])
-            diagonal = diagonal + _ends(springs[-1], axis, 1)
+            held = held + _ends(springs[-1], axis)
+        diagonal, columns = stiffness.diagonal(0, 1, 2).movedim(-1, 1) + held, stiffness.unbind(2)
 
-        def pulled(x: Tensor) -> Tensor:
-            pulls = (_ends(k * x.diff(dim=a), a, -1) for k, a in zip(springs, axes, strict=True))
-            return functools.reduce(torch.add, pulls)
+        def pulled(x: Tensor, own: Tensor) -> Tensor:
+            total = own * x
+            for k, axis in zip(springs, axes, strict=True):
+                for here, there in (0, 1), (1, 0):
+                    others = x.narrow(axis, there, k.shape[axis])
+                    total.narrow(axis, here, k.shape[axis]).addcmul_(k, others, value=-1)
+            return total
 
-        step, residual = torch.zeros_like(force), force - pulled(shifts)
+        step, residual = torch.zeros_like(force), force - pulled(shifts, held - anchors)
         direction, last = step, step.new_ones(())
         for _ in range(_SOLVER_STEPS):
             scaled = residual / diagonal
             size = (residual * scaled).sum(rest, keepdim=True)
-            direction, last = scaled + size / last * direction, size + 1e-30
-            response = (
-                (stiffness * direction[:, None]).sum(2) + pulled(direction) + anchors * direction
-            )
-            length = size / ((direction * response).sum(rest, keepdim=True) + 1e-30)
-            step, residual = step + length * direction, residual - length * response
+            direction, last = scaled.addcmul_(size / last, direction), size + 1e-30
+            response = pulled(direction, held)
+            for column, part in zip(columns, direction.split(1, 1), strict=True):
+                response.addcmul_(column, part)
+            length = size / (direction * response).sum(rest, keepdim=True).clamp_(min=1e-30)
+            step.addcmul_(length, direction)
+            residual.addcmul_(length, response, value=-1)
         return step
 
 
@@ -246,11 +254,11 @@ def _inner(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(1)
 
 
-def _ends(edges: Tensor, axis: int, sign: int) -> Tensor:
-    """At each vertex, the value on the edge before it plus ``sign`` times that on the one after."""
+def _ends(edges: Tensor, axis: int) -> Tensor:
+    """At each vertex, the sum of the values on the edges before and after it."""
     padded = pad(edges, (0, 0) * (edges.ndim - 1 - axis) + (1, 1))
     count = edges.shape[axis] + 1
-    return padded.narrow(axis, 0, count).add(padded.narrow(axis, 1, count), alpha=sign)
+    return padded.narrow(axis, 0, count) + padded.narrow(axis, 1, count)
 
 
 def _along(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from flowkit_examples.cnf_video import export, signals
-from flowkit_examples.cnf_video.carry.carrier import middle_of
 from flowkit_examples.cnf_video.carry.footage import looks_in, picture_in, recordings_in
+from flowkit_examples.cnf_video.carry.pairing import middle_of
 from flowkit_examples.cnf_video.carry.pixels import shrunk
 from flowkit_examples.cnf_video.data import Batch, Dataset
 from flowkit_examples.cnf_video.plots import Viewer

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from flowkit.flows import frame_mask
-from flowkit_examples.cnf_video.carry.carrier import Carrier, Pairing, middle_of
+from flowkit_examples.cnf_video.carry.carrier import Carrier
+from flowkit_examples.cnf_video.carry.pairing import Pairing, middle_of
 from flowkit_examples.cnf_video.carry.retoucher import Retoucher
 from flowkit_examples.cnf_video.codecs.autoencoder import WarpingAutoencoder
 from flowkit_examples.cnf_video.data import axes_of

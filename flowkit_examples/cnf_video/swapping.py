@@ -1,7 +1,9 @@
 """A swap in the user's own pixels or voice, with or without a trained model."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from flowkit_examples.errors import InputError
 from flowkit_examples.training import animation
 
 # The pixels of the frames that are held at once, and the most that are returned as a tensor.
-_AT_ONCE, _MOST_RETURNED = 2**22, 2**28
+_AT_ONCE, _MOST_RETURNED = 2**21, 2**28
 
 
 def swap(
@@ -91,11 +93,12 @@ def swap(
     looks = footage.looks_in(look, layout)
     for source, path in jobs:
         drawn = _carried(looks, Footage(source, layout), model, frames, bare)
-        if not path:
-            return _joined(drawn)
-        sound = source if is_path(source) and suffix(source) in VIDEOS else None
-        timed = ((end, footage.to_bytes(frame)) for end, frame in drawn)
-        animation.write_animation(path, timed, sound if sound and suffix(sound) != ".gif" else None)
+        heard = is_path(source) and suffix(source) in VIDEOS and suffix(source) != ".gif"
+        with closing(drawn):
+            if not path:
+                return _joined(drawn)
+            timed = ((end, footage.to_bytes(frame)) for end, frame in drawn)
+            animation.write_animation(path, timed, source if heard else None)
     return Path(str(out))
 
 
@@ -115,22 +118,40 @@ def _outputs(folder: Path, motions: list[Path], out: str | Path | None, ending: 
 
 def _carried(
     looks: list[Tensor], motion: Footage, model: VideoModel | None, most: int | None, bare: bool
-) -> Iterator[tuple[float, Tensor]]:
+) -> Generator[tuple[float, Tensor], None, None]:
     pairing = motion.paired_with(looks)
     carrier, look = Carrier(pairing, model.retoucher if model else None), pairing.look
     frames = iter(
         tqdm(itertools.islice(motion, most), "swap", unit=" frames", delay=2, leave=False)
     )
-    count = 1
-    while part := list(itertools.islice(frames, count)):
-        ends, moving = [end for end, _ in part], torch.cat([frame for _, frame in part])
-        drawn = carrier(moving)
-        count = min(max(_AT_ONCE // max(look[0, 0].numel(), moving[0, 0].numel()), 1), 16)
+
+    def parts() -> Iterator[tuple[Any, ...]]:
+        for first in frames:
+            count = min(_AT_ONCE // max(look[0, 0].numel(), first[1][0, 0].numel()), 16)
+            ends, part = zip(first, *itertools.islice(frames, max(count - 1, 0)), strict=True)
+            yield ends, (moving := torch.cat(part)), carrier.follow(moving)
+
+    for ends, moving, followed in _ahead(parts()):
+        drawn = carrier.draw(*followed)
         if not bare:
             shape = look.shape[2], round(moving.shape[3] * look.shape[2] / moving.shape[2])
             panels = look.expand_as(drawn), drawn, resized(moving, shape)
             drawn = torch.cat(list(map(coloured, panels)), 3)
         yield from zip(ends, drawn, strict=True)
+
+
+def _ahead(items: Iterator[Any]) -> Iterator[Any]:
+    """Make each item while the last is used. Small tensors gain little from PyTorch's threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads // 2, 1))
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(next, items, None)
+            while item := coming.result():
+                coming = pool.submit(next, items, None)
+                yield item
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _joined(drawn: Iterator[tuple[float, Tensor]]) -> Tensor:

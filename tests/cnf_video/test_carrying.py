@@ -10,8 +10,10 @@ from PIL import Image, ImageDraw
 from flowkit.spatial import AffineExpm, AffineMatrix
 from flowkit_examples import cnf_video, pretrained
 from flowkit_examples.cnf_video.carry import matching
-from flowkit_examples.cnf_video.carry.carrier import Carrier, Pairing
+from flowkit_examples.cnf_video.carry.carrier import Carrier
 from flowkit_examples.cnf_video.carry.footage import Footage, looks_in, recordings_in
+from flowkit_examples.cnf_video.carry.pairing import Pairing
+from flowkit_examples.cnf_video.carry.parts import Parts
 from flowkit_examples.cnf_video.carry.retoucher import Retoucher
 from flowkit_examples.data import read_frames
 from flowkit_examples.errors import InputError
@@ -73,7 +75,7 @@ def test_a_still_motion_gives_the_looks_own_pixels_whatever_the_retoucher():
 
 def test_an_unrelated_subject_is_not_painted_over_the_look():
     look, motion = floats(figure(BEN)), floats(figure(ANN), figure(ANN, raised=True))
-    made = Carrier(Pairing(motion[:1], look, SAME, kinship=torch.tensor(0.1)))(motion)
+    made = Carrier(Pairing(motion[:1], look, SAME, Parts(related=0)))(motion)
     assert (made - look)[..., 27:31, 20:27].abs().max() < 0.02
 
 

@@ -1,17 +1,17 @@
 """Carrying the motion of one subject over to the pixels of another."""
 
-from dataclasses import dataclass, field
-
 import torch
 from torch import Tensor
 
-from flowkit.spatial import AffineMatrix, Diffeomorphism, warp
-from flowkit_examples.cnf_video.carry import matching
+from flowkit.spatial import Diffeomorphism, warp
+from flowkit_examples.cnf_video.carry.pairing import Pairing, cut
+from flowkit_examples.cnf_video.carry.palette import Palette
 from flowkit_examples.cnf_video.carry.pixels import (
     SIDE,
     blurred,
     coloured,
     grid,
+    ramp,
     read_at,
     resized,
     shrunk,
@@ -19,71 +19,13 @@ from flowkit_examples.cnf_video.carry.pixels import (
     table,
 )
 from flowkit_examples.cnf_video.carry.repair import (
-    Palette,
     Patch,
+    painted,
     rough_patch,
     sharpened,
-    usual_misfit,
 )
 from flowkit_examples.cnf_video.carry.retoucher import Retoucher
 from flowkit_examples.cnf_video.data import Batch, spread, unpadded
-
-Window = tuple[float, ...]
-"""The left, top, right and bottom, as shares of a frame."""
-
-_WHOLE: Window = (0, 0, 1, 1)
-_FEWEST = 8  # The pixels across a window. Fewer would be one patch, which matches nothing.
-# Ranges of kinship. The subject is where it is high for the pair. A repair needs it to be high in a
-# tenth of the picture: a rabbit is not to be painted over a face.
-_SUBJECT, _RELATED = (0.35, 0.7), (0.5, 0.65)
-
-
-@dataclass(frozen=True)
-class Pairing:
-    """A frame of the motion and a picture of the look, ``(1, C, H, W)``, and the map between."""
-
-    reference: Tensor
-    look: Tensor
-    g: Diffeomorphism
-    kinship: Tensor = field(default_factory=lambda: torch.ones(()))
-    """At each pixel of the reference, the cosine of the features that g lays on each other."""
-
-    window: Window = _WHOLE
-    """The part of the motion's frames that the reference shows."""
-
-    @classmethod
-    def of(cls, frames: Tensor, looks: list[Tensor]) -> "Pairing":
-        """Choose, among some frames of the motion and pictures of the look, two that agree."""
-        small, first = [coloured(shrunk(x, 2 * SIDE)) for x in looks], _cut(frames[:1], _WHOLE)
-        features, theirs = matching.described(first), list(map(matching.described, small))
-        best = int(torch.stack([matching.likeness(features, f).mean() for f in theirs]).argmax())
-        look = small[best], theirs[best]
-
-        def placed(frame: Tensor) -> Diffeomorphism:
-            return matching.placed(frame, matching.described(frame), *look)
-
-        g = matching.placed(first, features, *look)
-        frames = _cut(frames, window := _shown_by(g, min(frames.shape[2:])))
-        g = g if window == _WHOLE else placed(frames[:1])
-        index = matching.most_like(frames, look[0], g) if len(frames) > 1 else 0
-        reference = frames[index : index + 1]
-        g, kinship = matching.matched(reference, look[0], placed(reference) if index else g)
-        return cls(reference, looks[best], g, kinship, window)
-
-
-def _shown_by(g: Diffeomorphism, side: int) -> Window:
-    """What the look shows of the motion, with room to move, unless that is nearly all or none."""
-    corners = (g.inv(1.1 * grid((2, 2))[0].flatten(1).T)[0].clamp(-1, 1) + 1) / 2
-    least, most = corners.amin(0), corners.amax(0)
-    narrower = (most - least).min() > max(0.1, _FEWEST / side) and (most - least).prod() < 0.75
-    return (*least.tolist(), *most.tolist()) if narrower else _WHOLE
-
-
-def _cut(frames: Tensor, window: Window) -> Tensor:
-    left, top, right, bottom = (
-        round(x * n) for x, n in zip(window, 2 * frames.shape[:1:-1], strict=True)
-    )
-    return coloured(shrunk(frames[..., top:bottom, left:right]))
 
 
 class Carrier:
@@ -94,61 +36,80 @@ class Carrier:
     """
 
     def __init__(self, pairing: Pairing, retoucher: Retoucher | None = None) -> None:
-        self.reference, self.look, g = coloured(shrunk(pairing.reference)), pairing.look, pairing.g
-        self.retoucher, self.window = retoucher, pairing.window
-        self.grey = bool((self.look == self.look[:, :1]).all())
+        self.reference, look, g = coloured(shrunk(pairing.reference)), pairing.look, pairing.g
+        self.retoucher, self.window, self.related = retoucher, pairing.window, pairing.parts.related
+        self.channels, self.grey = look.shape[1], bool((look == look[:, :1]).all())
+        self.calm = pairing.calm
         self.before: Diffeomorphism | None = None
         shape = self.reference.shape[2:]
-        self.laid = warp(coloured(shrunk(self.look, 2 * SIDE)), g.inv, size=shape, antialias=True)
-        self.palette = Palette(self.reference[0], self.laid[0])
-        self.there, self.back = table(g, shape), table(g.inv, self.look.shape[2:])
-        self.grid = grid(self.look.shape[2:])
-        # Where the look shows more than the motion does, it comes to rest.
+        self.there, self.back = table(g, shape), table(g.inv, look.shape[2:])
+        self.grid = grid(look.shape[2:])
+        # Where the look shows more than the motion does, it comes to rest. A limb that has left the
+        # motion's edge is rubbed out further, or its hand would stay behind.
         outside = self.back.abs().amax(1, keepdim=True) - 1
-        moves, mends = _ramp(outside, 0.15, 0), _ramp(outside, 0.03, 0)
-        self.shares = torch.cat([moves, moves, mends, mends], 1)
-        kinship = blurred(pairing.kinship.expand(1, 1, *shape), 6)
-        self.subject = _ramp(kinship / kinship.max().clamp(min=1e-3), *_SUBJECT)
-        self.trust = _ramp(kinship.quantile(0.9), *_RELATED)
+        moves, mends = ramp(outside, 0.15, 0), ramp(outside, 0.03, 0)
+        self.shares = torch.cat([moves, moves, mends, mends, ramp(outside, 0.3, 0.2) - mends], 1)
+
+        ours, theirs = (figures := pairing.parts.figures.expand(2, 1, *shape)).split(1)
+        apart = self.related * pairing.parts.apart.expand(1, 1, *shape)
+        seen = self.there.abs().amax(1, keepdim=True) <= 1.05
+        self.followed = ramp(blurred(ours, 3), 0.6, 0.9) * seen
+        self.subject = ramp(blurred(ours.maximum(theirs), 4, least=1), 0.1, 0.3) * seen
+        laid = warp(coloured(shrunk(look, 2 * SIDE)), g.inv, size=shape, antialias=True)
+        self.palette = Palette(self.reference[0], laid[0], 1 - apart[0], figures[:, 0])
+        # The look first takes the reference's pose, where the two differ.
+        paint, figure = painted(self.reference, torch.ones_like(apart), laid, [self.palette])
+        paint, self.look = sharpened(paint, self.reference), coloured(look)
+        if apart.any():
+            laid = laid.lerp(paint, apart)
+            self.look = self._drawn(0 * self.there, Patch(0 * apart, apart, paint), figure)
+        misfit = ramp(blurred((paint - laid).norm(dim=1, keepdim=True), 1.5), 0.08, 0.2)
+        inner = self.followed * theirs.maximum(apart)
+        self.layers = torch.cat([self.reference, laid, self.there, inner, misfit], 1)
+
+    def __call__(self, frames: Tensor) -> Tensor:
+        return self.draw(*self.follow(frames))
 
     @torch.no_grad()
-    def __call__(self, frames: Tensor) -> Tensor:
-        frames = resized(_cut(frames, self.window), self.reference.shape[2:])
-        sources, self.before = sources_in(self.reference, frames, self.before, self.subject)
+    def follow(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The next frames at the reference's size, and where in it their pixels came from."""
+        frames = resized(cut(frames, self.window), self.reference.shape[2:])
+        sources, self.before = sources_in(self.reference, frames, self.before, self.followed)
+        return frames, sources
+
+    @torch.no_grad()
+    def draw(self, frames: Tensor, sources: Tensor) -> Tensor:
+        drawn = torch.cat(list(map(self._frame, frames.split(1), sources.split(1))))
+        return drawn.mean(1, keepdim=True).repeat(1, self.channels, 1, 1) if self.grey else drawn
+
+    def _frame(self, frame: Tensor, sources: Tensor) -> Tensor:
         # The background stays, but for a margin around where the subject is and where it was.
         subject = read_at(self.subject, sources)
         margin = (2 * blurred(subject.maximum(self.subject), 12)).clamp(max=1)
-        sources = grid(frames.shape[2:]).lerp(sources, margin)
-        moved = read_at(torch.cat([self.reference, self.laid, self.there], 1), sources)
-        references, looks, there = moved.split([3, 3, 2], 1)
-        patch = rough_patch(frames, references, looks, [self.palette] * len(frames))
-        if self.retoucher:
-            patch = self.retoucher(patch, frames, references, looks)
-        # An arm may reach out before a calm background. In a restless one it is not to be found.
-        trust = self.trust * subject.maximum(_ramp(usual_misfit(frames, references), 0.06, 0.03))
-        gain, cover, paint = sharpened(patch, frames)
-        changes = torch.cat([there - self.there, trust * gain, trust * cover, paint], 1)
-        drawn = torch.cat([self._drawn(change) for change in changes.split(1)])
-        return (
-            drawn.mean(1, keepdim=True).repeat(1, self.look.shape[1], 1, 1) if self.grey else drawn
+        moved = read_at(self.layers, grid(frame.shape[2:]).lerp(sources, margin))
+        reference, look, there, inner, misfit = moved.split([3, 3, 2, 1, 1], 1)
+        # The warp drags that margin along, which is nothing to repair.
+        dragged, still = (
+            (frame - x).abs().sum(1, keepdim=True) for x in (reference, self.reference)
         )
+        reference = reference.lerp(self.reference, (still < dragged) * (1 - inner))
+        patch, figure = rough_patch(frame, reference, look, [self.palette], misfit)
+        if self.retoucher:
+            patch = self.retoucher(patch, frame, reference, look)
+        # An arm may reach out before a calm background. In a restless one it is not to be found.
+        trust = self.related * (1 if self.calm else inner)
+        cover = trust * patch.cover * subject.maximum(figure)
+        patch = Patch(self.related * inner * patch.gain, cover, sharpened(patch.paint, frame))
+        return self._drawn(there - self.there, patch, figure)
 
-    def _drawn(self, change: Tensor) -> Tensor:
-        change, paint = read_at(change, self.back).split([4, 3], 1)
-        shifts, gain, cover = (change * self.shares).split([2, 1, 1], 1)
+    def _drawn(self, shifts: Tensor, patch: Patch, figure: Tensor) -> Tensor:
+        """The look, moved and repaired. ``figure`` is 0 where the paint shows the background."""
+        gain, cover, paint = patch
+        change = torch.cat([shifts, gain, cover, cover * (1 - figure), paint], 1)
+        change, paint = read_at(change, self.back).split([5, 3], 1)
+        shifts, gain, cover, rubbed = (change * self.shares).split([2, 1, 1, 1], 1)
         moved = read_at(self.look, self.grid + shifts, "bicubic")
-        return Patch(gain, cover, paint).over(moved).clamp(0, 1)
-
-
-def _ramp(x: Tensor, zero: float, one: float) -> Tensor:
-    return ((x - zero) / (one - zero)).clamp(0, 1)
-
-
-def middle_of(pictures: Tensor, shape: torch.Size) -> tuple[Tensor, Diffeomorphism]:
-    """The largest middle part of this shape, and the map from it to the pictures."""
-    scales = (torch.tensor(shape[::-1]) - 1) / (torch.tensor(pictures.shape[:1:-1]) - 1)
-    g = AffineMatrix()((torch.eye(2, 3) * (scales / scales.max() - 1)[:, None]).view(1, 6))
-    return warp(pictures, g.inv, size=shape, antialias=True), g
+        return Patch(gain, cover + rubbed, paint).over(moved).clamp(0, 1)
 
 
 def carried(looks: Batch, motions: Batch, *retouchers: Retoucher | None) -> list[Tensor]:
@@ -156,6 +117,7 @@ def carried(looks: Batch, motions: Batch, *retouchers: Retoucher | None) -> list
     results = [torch.zeros_like(motions[0]) for _ in retouchers]
     for row, (look, motion) in enumerate(zip(unpadded(looks), unpadded(motions), strict=True)):
         pairing = Pairing.of(motion[spread(len(motion), 4)], list(look[spread(len(look), 2), None]))
-        for result, retoucher in zip(results, retouchers, strict=True):
-            result[row, : len(motion)] = Carrier(pairing, retoucher)(motion)
+        followed = (carrier := Carrier(pairing)).follow(motion)
+        for result, carrier.retoucher in zip(results, retouchers, strict=True):
+            result[row, : len(motion)] = carrier.draw(*followed)
     return results

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from flowkit_examples.cnf_video.carry.carrier import Pairing
+from flowkit_examples.cnf_video.carry.pairing import Pairing
 from flowkit_examples.cnf_video.carry.pixels import SIDE, shrunk
 from flowkit_examples.cnf_video.data import spread
 from flowkit_examples.data import read_clips, read_frames

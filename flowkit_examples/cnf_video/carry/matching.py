@@ -6,13 +6,26 @@ from torch import Tensor
 
 from flowkit.registration import register, track
 from flowkit.spatial import AffineMatrix, Diffeomorphism, warp
-from flowkit_examples.cnf_video.carry.pixels import blurred, grid, read_at, resized, shrunk, table
-from flowkit_examples.cnf_video.carry.repair import Palette
+from flowkit_examples.cnf_video.carry.palette import Palette
+from flowkit_examples.cnf_video.carry.parts import Parts, figures, posed_apart
+from flowkit_examples.cnf_video.carry.pixels import (
+    blurred,
+    grid,
+    ramp,
+    read_at,
+    resized,
+    shrunk,
+    sources_in,
+    table,
+)
+from flowkit_examples.cnf_video.carry.repair import explanation
 from flowkit_examples.pretrained import patch_features
 
 # The sides at which DINOv2 sees a detail, a whole picture, and the pair to be registered.
 _DETAIL, _WHOLE, _FINE = 112, 224, 336
-_COMPONENTS, _PROPOSERS = 16, 40
+_COMPONENTS, _PROPOSERS, _CHANGED = 16, 40, 3
+# Subjects are of one kind if the cosine of their features passes this in a tenth of the picture.
+_RELATED = 0.5, 0.65
 
 
 def described(pictures: Tensor, side: int = _WHOLE) -> Tensor:
@@ -65,13 +78,19 @@ def _centres(picture: Tensor, features: Tensor) -> Tensor:
     return torch.view_as_complex((grid(features.shape[2:])[0].flatten(1).T * halves).contiguous())
 
 
-def most_like(frames: Tensor, look: Tensor, g: Diffeomorphism) -> int:
+def most_like(frames: Tensor, look: Tensor, g: Diffeomorphism, figure: Tensor) -> int:
     """Which frame agrees best with the look where the frames differ most, as in a mouth.
 
-    ``g`` lays the first frame roughly over the look.
+    ``g`` lays the first frame roughly over the look, and ``figure`` is the subject in it.
     """
-    steady = warp(frames, track(shrunk(frames, 96), smoothness=100, cell_size=8).inv)
-    busy = blurred(steady.var(0, correction=0, keepdim=True).sum(1, keepdim=True), 8) + 1e-12
+    if len(frames) == 1:
+        return 0
+    figure = resized(figure, frames.shape[2:]) * _seen(g, frames) + 1e-3
+    figure = figure / figure.max()
+    mask = shrunk(figure, 96)[0].clamp(0, 1)
+    steady = warp(frames, track(shrunk(frames, 96), mask=mask, smoothness=100, cell_size=8).inv)
+    busy = steady.var(0, correction=0, keepdim=True).sum(1, keepdim=True)
+    busy = blurred(busy * ramp(blurred(figure, 6), 0.7, 1), 8) + 1e-12
     shares, places = F.normalize((busy / busy.max()).flatten() ** 4, 1, 0), grid(frames.shape[2:])
     middle = places.flatten(2) @ shares
     reach = 2 * ((places.flatten(2) - middle[..., None]).square() @ shares).sqrt()
@@ -82,27 +101,47 @@ def most_like(frames: Tensor, look: Tensor, g: Diffeomorphism) -> int:
     return int((likeness(features[:-1], features[-1:]) @ weights).argmax())
 
 
-def matched(frame: Tensor, look: Tensor, g: Diffeomorphism) -> tuple[Diffeomorphism, Tensor]:
-    """Bend a rough map from a frame to the look until their parts and outlines meet.
+def changes_from(reference: Tensor, features: Tensor, frames: Tensor) -> Tensor:
+    """How the features of a few frames differ from the reference's, where no warp explains them."""
+    distances = (frames - reference).abs().mean((1, 2, 3))
+    frames = frames[distances.argsort(descending=True)[: 2 * _CHANGED : 2]]
+    sources, shape = sources_in(reference, frames)[0], features.shape[2:]
+    changed = ramp(explanation(frames, read_at(reference, sources))[1], 0, 0.1)
+    changed = F.interpolate(changed, shape, mode="area")
+    if changed.max() < 0.5:  # Lips and eyes are too small to count, which saves the features.
+        return torch.zeros_like(features)
+    return (described(frames) - read_at(features, resized(sources, shape))) * changed
 
-    Also gives, at each pixel of the frame, the cosine of the features that then meet.
-    """
+
+def matched(
+    frame: Tensor, look: Tensor, g: Diffeomorphism, changes: Tensor
+) -> tuple[Diffeomorphism, Parts]:
+    """Bend a rough map from a frame to the look until their parts and outlines meet."""
     shape = frame.shape[2:]
-    pair = described(torch.cat([frame, warp(look, g.inv, size=shape, antialias=True)]), _FINE)
-    patches = pair.movedim(1, -1).flatten(0, 2)
+    features = described(torch.cat([frame, warp(look, g.inv, size=shape, antialias=True)]), _FINE)
+    patches = features.movedim(1, -1).flatten(0, 2)
     main = torch.linalg.eigh(patches.T @ patches)[1][:, -_COMPONENTS:]
     pair = F.interpolate(
-        (pair.movedim(1, -1) @ main).movedim(-1, 1), scale_factor=3, mode="bicubic"
+        (features.movedim(1, -1) @ main).movedim(-1, 1), scale_factor=3, mode="bicubic"
     )
-    seen = table(g, pair.shape[2:]).abs().amax(1, keepdim=True) <= 1
+    seen = _seen(g, pair) + 1e-3
     bend = register(
-        pair[:1], pair[1:], similarity="squared", smoothness=2, mask=seen + 1e-3, min_agreement=0
+        pair[:1], pair[1:], similarity="squared", smoothness=2, mask=seen, min_agreement=0
     )
-    cosines = F.cosine_similarity(pair[:1], warp(pair[1:], bend.inv))[None]
     g, everywhere = g @ bend, torch.ones(shape, dtype=torch.bool)
+    cosines = F.cosine_similarity(pair[:1], warp(pair[1:], bend.inv)) * _seen(g, pair)
+    features = torch.cat([features[:1], F.normalize(warp(features[1:], bend.inv))])
+    shown, inner = figures(features), blurred(_seen(g, features), 0, least=1) > 0.9
+    apart = resized(posed_apart(features, shown * inner, changes), shape)
     # Patches are coarse. In the look's colours, the frame can be compared with it pixel by pixel.
     for _ in range(2):
-        laid = warp(look, g.inv, size=shape, antialias=True)[0]
-        translated = Palette(frame[0], laid).translated(frame[0], everywhere)
-        g = g @ track(translated[None], laid, smoothness=3, cell_size=6).inv
-    return g, resized(cosines * (table(g, cosines.shape[2:]).abs().amax(1) <= 1), shape)
+        laid, alike = warp(look, g.inv, size=shape, antialias=True)[0], (1 - apart[0]).clamp(0, 1)
+        translated = Palette(frame[0], laid, alike).translated(frame[0], everywhere)[None, :3]
+        g = g @ track(translated, laid, mask=alike, smoothness=3, cell_size=6).inv
+    related = float(ramp(blurred(cosines, 6).quantile(0.9), *_RELATED))
+    return g, Parts(resized(shown, shape), apart, related)
+
+
+def _seen(g: Diffeomorphism, pictures: Tensor) -> Tensor:
+    """1 at the pixels that g takes into the look."""
+    return (table(g, pictures.shape[2:]).abs().amax(1, keepdim=True) <= 1).float()

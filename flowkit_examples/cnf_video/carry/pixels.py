@@ -42,8 +42,13 @@ def coloured(pictures: Tensor) -> Tensor:
     return pictures.expand(-1, 3, -1, -1)
 
 
-def grid(shape: Sequence[int]) -> Tensor:
-    """Each pixel's (x, y), as ``(1, 2, H, W)``."""
+def ramp(x: Tensor, zero: float, one: float) -> Tensor:
+    return ((x - zero) / (one - zero)).clamp(0, 1)
+
+
+@functools.lru_cache(16)
+def grid(shape: tuple[int, ...]) -> Tensor:
+    """Each pixel's (x, y), as ``(1, 2, H, W)``. It is shared, so leave it unchanged."""
     return torch.stack(
         torch.meshgrid([torch.linspace(-1, 1, n) for n in shape[::-1]], indexing="xy")
     )[None]

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowkit_examples.cnf_video.carry import pixels
+from flowkit_examples.cnf_video.carry.palette import Palette
 from flowkit_examples.cnf_video.carry.pixels import blurred, grid, read_at, resized, shape_at
-from flowkit_examples.cnf_video.carry.repair import Palette, Patch, rough_patch, sharpened
+from flowkit_examples.cnf_video.carry.repair import Patch, rough_patch, sharpened
 from flowkit_examples.cnf_video.data import Dataset, spread
 from flowkit_examples.training.loop import Loss, Stage, fit
 from flowkit_examples.training.run import Run
@@ -71,8 +72,7 @@ class Retoucher(nn.Module):
     def loss(self, *lesson: Tensor, progress: float = 1, generator: object = None) -> Loss:
         """The error of the pixels and of their edges, which a blur cannot lower."""
         frames, references, looks, truth, _, *rough = lesson
-        patch = sharpened(self(Patch(*rough), frames, references, looks), frames)
-        errors = patch.over(looks) - truth
+        errors = _finished(self(Patch(*rough), frames, references, looks), frames, looks) - truth
         colours = errors.abs().mean()
         edges = errors.diff(dim=2).abs().mean() + errors.diff(dim=3).abs().mean()
         return Loss(100 * (colours + edges / 2), colours=colours, edges=edges)
@@ -110,11 +110,15 @@ class Retoucher(nn.Module):
         frames, references, looks, truth, still, *rough = lessons(scenes, generator, as_it_is=True)
         patch = Patch(*rough)
         patches = {"untrained": patch, "trained": self(patch, frames, references, looks)}
-        drawn = {name: sharpened(p, frames).over(looks).clamp(0, 1) for name, p in patches.items()}
+        drawn = {name: _finished(p, frames, looks).clamp(0, 1) for name, p in patches.items()}
         unit = (still - truth).abs().mean().clamp(min=1e-9)
         return {
             k: float((x - truth).abs().mean() / unit) for k, x in ({"warp": looks} | drawn).items()
         }
+
+
+def _finished(patch: Patch, frames: Tensor, looks: Tensor) -> Tensor:
+    return patch._replace(paint=sharpened(patch.paint, frames)).over(looks)
 
 
 def lessons(
@@ -138,7 +142,7 @@ def lessons(
         misfit *= 0.04 * torch.rand((), generator=generator)
         look = read_at(look, grid(x.shape[2:]) + misfit, "bicubic").clamp(0, 1)
         references, looks = read_at(torch.cat([motion[:1], look[:1]], 1), sources).chunk(2, 1)
-        patch = rough_patch(motion[1:], references, looks, [Palette(motion[0], look[0])] * 2)
+        patch = rough_patch(motion[1:], references, looks, [Palette(motion[0], look[0])] * 2)[0]
         rows.append((motion[1:], references, looks, look[1:], look[[0, 0]], *patch))
     return tuple(map(torch.cat, zip(*rows, strict=True)))
 
