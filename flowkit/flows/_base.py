@@ -1,6 +1,5 @@
 """The contract of a sequence transform, and the checks and padding that all our layers share."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +56,7 @@ class SequenceTransform(Transform):
             The outputs ``(B, T, D)`` and log-determinants ``(B, T)``, both 0 on padding, and each
             row's state after its last real frame: a nested tuple of batch-first tensors.
         """
-        raise NotImplementedError(f"{type(self).__name__} must implement forward_frames")
+        return self._step(*prepare(self, x, context, lengths, state, keep_state=True), state)
 
     def inverse_frames(
         self,
@@ -68,7 +67,8 @@ class SequenceTransform(Transform):
         state: State | None = None,
     ) -> Frames:
         """Undo :meth:`forward_frames`. The log-determinants are negated, and the state the same."""
-        raise NotImplementedError(f"{type(self).__name__} must implement inverse_frames")
+        y, call = prepare(self, y, context, lengths, state, inverse=True, keep_state=True)
+        return self._step(y, call, state)
 
     def forward(self, inputs: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map whole sequences, and return the outputs and a log-determinant ``(B,)``."""
@@ -79,6 +79,10 @@ class SequenceTransform(Transform):
         """Undo :meth:`forward`."""
         outputs, logdet, _ = self.inverse_frames(inputs, context)
         return outputs, logdet.sum(1)
+
+    def _step(self, x: Tensor, call: "Call", state: State | None) -> Frames:
+        method = "inverse_frames" if call.inverse else "forward_frames"
+        raise NotImplementedError(f"{type(self).__name__} must implement {method}")
 
 
 class Call(NamedTuple):
@@ -102,26 +106,6 @@ class Layer(SequenceTransform):
         self.features = features
         self.context_features = context_features
 
-    def forward_frames(
-        self,
-        x: Tensor,
-        context: Tensor | None = None,
-        *,
-        lengths: Tensor | None = None,
-        state: State | None = None,
-    ) -> Frames:
-        return self._step(*prepare(self, x, context, lengths, state, inverse=False), state)
-
-    def inverse_frames(
-        self,
-        y: Tensor,
-        context: Tensor | None = None,
-        *,
-        lengths: Tensor | None = None,
-        state: State | None = None,
-    ) -> Frames:
-        return self._step(*prepare(self, y, context, lengths, state, inverse=True), state)
-
     def _step(self, x: Tensor, call: Call, state: State | None) -> Frames:
         check_sequences(x, self.features)
         if self.context_features:
@@ -144,22 +128,14 @@ def real_entries(x: Tensor, call: Call) -> Tensor:
     return fill_padding(real, call.mask, False)
 
 
-def map_state(function: Callable[[Tensor], Tensor], state: Any) -> Any:
-    """Apply a function to every tensor of a state, and keep the nesting."""
-    if isinstance(state, Tensor):
-        return function(state)
-    return None if state is None else tuple(map_state(function, part) for part in state)
-
-
 def prepare(
     transform: SequenceTransform,
     x: Tensor,
     context: Tensor | None,
     lengths: Tensor | None,
-    state: State | None,
-    *,
-    inverse: bool,
-    keep_state: bool = True,
+    state: State | None = None,
+    inverse: bool = False,
+    keep_state: bool = False,
 ) -> tuple[Tensor, Call]:
     """Check a user's arguments and zero their padding, before anything enters a network."""
     check_sequences(x, None)
@@ -179,7 +155,7 @@ def prepare(
 def step(transform: SequenceTransform, x: Tensor, call: Call, state: State | None) -> Frames:
     """Take prepared frames through one transform, ours or a user's."""
     method = "inverse_frames" if call.inverse else "forward_frames"
-    if getattr(type(transform), method) is getattr(Layer, method):
+    if getattr(type(transform), method) is getattr(SequenceTransform, method):
         return transform._step(x, call, state)
     lengths = None if call.mask is None else call.mask.sum(1)
     y, logdet, state = getattr(transform, method)(x, call.context, lengths=lengths, state=state)

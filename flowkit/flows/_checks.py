@@ -1,12 +1,12 @@
 """Errors that say what was expected, what came and what to do."""
 
 import math
-from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 
 def check_sizes(minimum: int, **sizes: int) -> None:
@@ -50,8 +50,8 @@ def check_context(context: Tensor | None, x: Tensor, features: int | None) -> No
         )
 
 
-def check_context_is_used(context: Tensor | None, features: int) -> None:
-    if context is not None and context.shape[-1:] != (0,) and not features:
+def check_context_is_used(context: Tensor | None, features: int | None) -> None:
+    if context is not None and context.shape[-1:] != (0,) and features == 0:
         raise ValueError(
             f"expected no context, got one of shape {tuple(context.shape)}; "
             "build the flow with context_features to use it"
@@ -96,9 +96,5 @@ def check_state_shapes(state: Any, *shapes: tuple[int, ...]) -> None:
         )
 
 
-def state_tensors(state: Any) -> Iterator[Tensor]:
-    if isinstance(state, Tensor):
-        yield state
-    elif state is not None:
-        for part in state:
-            yield from state_tensors(part)
+def state_tensors(state: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]

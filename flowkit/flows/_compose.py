@@ -44,7 +44,7 @@ class Chain(Layer):
     def _map(self, x: Tensor, call: Call, state: State | None) -> Frames:
         count = len(self.transforms)
         states = [None] * count if state is None else list(state)
-        if len(states) < count or any(True for _ in state_tensors(states[count:])):
+        if len(states) < count or state_tensors(states[count:]):
             raise ValueError(
                 f"expected a state of {count} entries, got {len(states)}; "
                 "pass the state that this same transform returned"

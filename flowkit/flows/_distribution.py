@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
+from torch.utils._pytree import tree_map_only
 
-from flowkit.flows._base import State, map_state
+from flowkit.flows._base import State
 
 if TYPE_CHECKING:
     from flowkit.flows._flow import SequenceFlow
@@ -75,7 +76,7 @@ class FlowDistribution(Distribution):
         if lengths is not None:
             lengths = torch.as_tensor(lengths).expand(shape).reshape(-1)
         context, state = self._rows(shape)
-        scores, _ = self._flow._score(*self._flow._prepare(x, context, lengths, state), state)
+        scores, _ = self._flow._score(*self._flow._prepare(x, context, lengths, state=state), state)
         return scores.sum(1).reshape(shape)
 
     def _rows(self, shape: Sequence[int]) -> tuple[Tensor | None, State | None]:
@@ -84,4 +85,4 @@ class FlowDistribution(Distribution):
             rows = rows.reshape(*self.batch_shape, *rest).expand(*shape, *rest)
             return rows.reshape(math.prod(shape), *rest)
 
-        return map_state(spread, self._given)
+        return tree_map_only(Tensor, spread, self._given)

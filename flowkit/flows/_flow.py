@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.utils._pytree import tree_map_only
 
 from flowkit._padding import at_least_float32, fill_padding
 from flowkit._random import standard_normal
 from flowkit.flows._affine import RecurrentAutoregressive, RecurrentCoupling
-from flowkit.flows._base import Call, SequenceTransform, State, map_state, prepare, step
+from flowkit.flows._base import Call, SequenceTransform, State, prepare, step
 from flowkit.flows._checks import (
     check_context_is_used,
+    check_observed,
     check_sequences,
     check_sizes,
     check_temperature,
@@ -30,6 +32,7 @@ class SequenceFlow(nn.Module):
               + \log\Big|\det \frac{\partial y_t}{\partial x_t}\Big|
 
     In every method, ``context`` is ``(B, C)`` or ``(B, T, C)``, and ``lengths`` is ``(B,)``.
+    Only a :class:`ForecastFlow` takes ``observed``.
 
     Args:
         transform: From data to noise.
@@ -41,6 +44,9 @@ class SequenceFlow(nn.Module):
         tensor([-5.5136, -9.1894])
     """
 
+    context_features: int | None = None
+    """Known for the ready-made flows, which refuse a context that they would ignore."""
+    _takes_gaps = False
     _origin: Tensor
 
     def __init__(self, transform: SequenceTransform, features: int) -> None:
@@ -53,22 +59,50 @@ class SequenceFlow(nn.Module):
         self.register_buffer("_origin", torch.zeros(()), persistent=False)
 
     def initialize(
-        self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        observed: Tensor | None = None,
     ) -> None:
-        """Set every :class:`ActNorm` from the real frames. Call it before wrapping in DDP."""
-        self._initialize(*self._prepare(x, context, lengths))
+        """Take the data's units from the real frames. Call it before wrapping in DDP.
+
+        A :class:`ForecastFlow` also takes its support and its limits, and fits its linear parts in
+        closed form, so give it all of the training data.
+        """
+        x, call = self._prepare(x, context, lengths, observed)
+        frames = x.shape[:2].numel() if call.mask is None else int(call.mask.sum())
+        if not frames or not x.isfinite().all():
+            remedy = "; mark missing values with observed=x.isfinite()" * self._takes_gaps
+            got = f"NaN or infinity{remedy}" if frames else "no frame"
+            raise ValueError(f"expected finite, real frames to initialize from, got {got}")
+        if call.context is not None and not call.context.isfinite().all():
+            raise ValueError("expected a finite context, got NaN or infinity; fill in its gaps")
+        with initializing(self):
+            self._exactly(x, call, None)
 
     def log_prob(
-        self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        observed: Tensor | None = None,
     ) -> Tensor:
         """Give each sequence's log-density, ``(B,)``, in nats."""
-        return self._score(*self._prepare(x, context, lengths), None)[0].sum(1)
+        return self._score(*self._prepare(x, context, lengths, observed), None)[0].sum(1)
 
     def forward(
-        self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        observed: Tensor | None = None,
     ) -> Tensor:
         """Call :meth:`log_prob`, for wrappers such as DDP and ``torch.compile``."""
-        return self.log_prob(x, context, lengths=lengths)
+        return self.log_prob(x, context, lengths=lengths, observed=observed)
 
     def frame_log_prob(
         self,
@@ -77,9 +111,11 @@ class SequenceFlow(nn.Module):
         *,
         lengths: Tensor | None = None,
         state: State | None = None,
+        observed: Tensor | None = None,
     ) -> tuple[Tensor, State]:
         """Give each frame's log-density given the past, ``(B, T)``, and the state to go on from."""
-        return self._score(*self._prepare(x, context, lengths, state, keep_state=True), state)
+        x, call = self._prepare(x, context, lengths, observed, state=state, keep_state=True)
+        return self._score(x, call, state)
 
     def encode(
         self, x: Tensor, context: Tensor | None = None, *, lengths: Tensor | None = None
@@ -123,10 +159,10 @@ class SequenceFlow(nn.Module):
         shape = (batch, frames, self.features)
         check_temperature(temperature, shape)
         noise = standard_normal((copies, *shape), like, generator).mul_(temperature).flatten(0, 1)
-        context, state = map_state(
-            lambda rows: rows.expand(copies, *rows.shape).flatten(0, 1), (context, state)
+        context, state = tree_map_only(
+            Tensor, lambda rows: rows.expand(copies, *rows.shape).flatten(0, 1), (context, state)
         )
-        x = self._exactly(*self._prepare(noise, context, None, state, inverse=True), state)
+        x = self._exactly(*self._prepare(noise, context, None, state=state, inverse=True), state)
         return x if num_samples is None else x.unflatten(0, (copies, batch))
 
     def distribution(
@@ -139,8 +175,7 @@ class SequenceFlow(nn.Module):
         ``rsample`` also take a ``generator``, and its ``log_prob`` takes ``lengths``.
         """
         check_sizes(0, frames=frames)
-        has_rows = next(state_tensors((context, state)), None) is not None
-        batch = (_batch_size(context, state, None),) if has_rows else ()
+        batch = (_batch_size(context, state, None),) if state_tensors((context, state)) else ()
         return FlowDistribution(self, batch, (frames, self.features), context, state)
 
     def _prepare(
@@ -148,25 +183,21 @@ class SequenceFlow(nn.Module):
         x: Tensor,
         context: Tensor | None,
         lengths: Tensor | None,
-        state: State | None = None,
-        *,
-        inverse: bool = False,
-        keep_state: bool = False,
+        observed: Tensor | None = None,
+        **how: Any,
     ) -> tuple[Tensor, Call]:
         check_sequences(x, self.features)
-        return prepare(
-            self.transform, x, context, lengths, state, inverse=inverse, keep_state=keep_state
-        )
-
-    def _initialize(self, x: Tensor, call: Call, remedy: str = "") -> None:
-        frames = x.shape[:2].numel() if call.mask is None else int(call.mask.sum())
-        if not frames or not x.isfinite().all():
-            got = f"NaN or infinity{remedy}" if frames else "no frame"
-            raise ValueError(f"expected finite, real frames to initialize from, got {got}")
-        if call.context is not None and not call.context.isfinite().all():
-            raise ValueError("expected a finite context, got NaN or infinity; fill in its gaps")
-        with initializing(self), torch.autocast(x.device.type, enabled=False):
-            step(self.transform, x, call, None)
+        check_context_is_used(context, self.context_features)
+        if observed is not None and not self._takes_gaps:
+            raise ValueError("expected no observed, which only a ForecastFlow takes; fill the gaps")
+        x, call = prepare(self.transform, x, context, lengths, **how)
+        if observed is None:
+            return x, call
+        observed = torch.as_tensor(observed)
+        check_observed(observed, x)
+        observed = observed.to(x.device, non_blocking=observed.is_cpu)
+        observed = fill_padding(observed, call.mask, False)
+        return x.where(observed, 0.0), call._replace(observed=observed)
 
     def _score(self, x: Tensor, call: Call, state: State | None) -> tuple[Tensor, State]:
         noise, logdet, state = step(self.transform, x, call, state)
@@ -212,10 +243,6 @@ class LSTMFlow(SequenceFlow):
         super().__init__(Chain(stack), features)
         self.context_features = context_features
 
-    def _prepare(self, x: Tensor, context: Tensor | None, *args: Any, **kwargs: Any) -> Any:
-        check_context_is_used(context, self.context_features)
-        return super()._prepare(x, context, *args, **kwargs)
-
 
 def _batch_size(context: Tensor | None, state: State | None, batch_size: int | None) -> int:
     if context is not None and context.ndim < 2:
@@ -223,7 +250,7 @@ def _batch_size(context: Tensor | None, state: State | None, batch_size: int | N
             f"expected context of shape (B, C) or (B, frames, C), got {tuple(context.shape)}; "
             "add a batch axis"
         )
-    sources = {"context": context, "state": next(state_tensors(state), None)}
+    sources = {"context": context, "state": next(iter(state_tensors(state)), None)}
     sizes = {name: tensor.shape[0] for name, tensor in sources.items() if tensor is not None}
     if batch_size is not None:
         sizes["batch_size"] = batch_size

@@ -1,13 +1,9 @@
 """A flow made for forecasting."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from flowkit._padding import fill_padding
-from flowkit.flows._base import Call, State
-from flowkit.flows._checks import check_context_is_used, check_observed, check_sizes
+from flowkit.flows._base import State
+from flowkit.flows._checks import check_sizes
 from flowkit.flows._compose import Chain
 from flowkit.flows._flow import SequenceFlow
 from flowkit.flows._innovations import Innovations
@@ -37,7 +33,7 @@ class ForecastFlow(SequenceFlow):
         features: ``D``.
         context_features: C, for covariates in any units that are known in the future too.
         period: The frames in a season, such as 24 for the days of hourly data. The flow looks back
-            48 frames, or 14 periods if that is more.
+            48 frames, or 28 periods if that is more.
         support: ``"real"``, ``"positive"``, ``"nonnegative"`` (with a point mass at 0),
             ``"counts"`` or ``(low, high)``, or a list with one for each feature. For None,
             :meth:`initialize` chooses among counts, non-negative and real. A point mass adds its
@@ -45,6 +41,7 @@ class ForecastFlow(SequenceFlow):
         hidden_features: The width of the networks.
 
     Example:
+        >>> import torch
         >>> flow, past = ForecastFlow(3, period=24), 1e6 * torch.randn(8, 100, 3).cumsum(1)
         >>> past[0, 50:60] = torch.nan
         >>> flow.initialize(past, observed=past.isfinite())
@@ -52,6 +49,8 @@ class ForecastFlow(SequenceFlow):
         >>> flow.sample(5, state=state, num_samples=100).shape
         torch.Size([100, 8, 5, 3])
     """
+
+    _takes_gaps = True
 
     def __init__(
         self,
@@ -78,72 +77,6 @@ class ForecastFlow(SequenceFlow):
         names = self.transform.transforms[0].support.names
         return names[0] if all(name == names[0] for name in names) else list(names)
 
-    def initialize(
-        self,
-        x: Tensor,
-        context: Tensor | None = None,
-        *,
-        lengths: Tensor | None = None,
-        observed: Tensor | None = None,
-    ) -> None:
-        """Take the units, the support and the limits, and fit the linear parts in closed form.
-
-        Give it all of the training data, and call it before wrapping in DDP.
-        """
-        self._initialize(
-            *self._prepare(x, context, lengths, observed=observed),
-            remedy="; mark missing values with observed=x.isfinite()",
-        )
-
-    def log_prob(
-        self,
-        x: Tensor,
-        context: Tensor | None = None,
-        *,
-        lengths: Tensor | None = None,
-        observed: Tensor | None = None,
-    ) -> Tensor:
-        """Give the log-density of each sequence's observed values, ``(B,)``, in nats."""
-        return self._score(*self._prepare(x, context, lengths, observed=observed), None)[0].sum(1)
-
-    def forward(
-        self,
-        x: Tensor,
-        context: Tensor | None = None,
-        *,
-        lengths: Tensor | None = None,
-        observed: Tensor | None = None,
-    ) -> Tensor:
-        """Call :meth:`log_prob`, for wrappers such as DDP and ``torch.compile``."""
-        return self.log_prob(x, context, lengths=lengths, observed=observed)
-
-    def frame_log_prob(
-        self,
-        x: Tensor,
-        context: Tensor | None = None,
-        *,
-        lengths: Tensor | None = None,
-        state: State | None = None,
-        observed: Tensor | None = None,
-    ) -> tuple[Tensor, State]:
-        """Give each frame's log-density given the past, ``(B, T)``, and the state to go on from."""
-        x, call = self._prepare(x, context, lengths, state, keep_state=True, observed=observed)
-        return self._score(x, call, state)
-
-    def _prepare(
-        self,
-        x: Tensor,
-        context: Tensor | None,
-        *args: Any,
-        observed: Tensor | None = None,
-        **kwargs: Any,
-    ) -> tuple[Tensor, Call]:
-        check_context_is_used(context, self.context_features)
-        x, call = super()._prepare(x, context, *args, **kwargs)
-        if observed is None:
-            return x, call
-        observed = torch.as_tensor(observed)
-        check_observed(observed, x)
-        observed = observed.to(x.device, non_blocking=observed.is_cpu)
-        observed = fill_padding(observed, call.mask, False)
-        return x.where(observed, 0.0), call._replace(observed=observed)
+    def _recall(self, x: Tensor, context: Tensor | None, observed: Tensor) -> State:
+        """Nearly the state after ``x``, at a small part of the cost of scoring it."""
+        return (self.transform.transforms[0].recall(*self._prepare(x, context, None, observed)),)

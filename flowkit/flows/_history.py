@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 _RECENT = 48  # The frames that the running level and scale reach back.
 _CYCLES = 14  # The periods that the season does.
+_WEEKS = 4  # The sevens of periods that a season of seasons does, such as an hourly series' week.
 _PHASES = 24  # A long period's level is read from no more frames than this.
 _LEAST_SCALE = 0.01  # Of the usual step. It bounds the density of a value that repeats exactly.
 
@@ -62,20 +63,22 @@ class Past(nn.Module):
         levels: list[Sequence[int]] = [range(1, n + 1) for n in (4, 12, _RECENT)]
         steps: list[Sequence[int]] = [[1], [2]]
         sizes = [range(1, n + 1) for n in (_RECENT, 12, 3)]
-        self.window = max(_RECENT + 1, _CYCLES * (period or 0) + 3)
+        self.window = max(_RECENT + 1, 7 * _WEEKS * (period or 0) + 3)
         self.season = None
         if period is not None:
             cycles = [range(period, n * period + 1, period) for n in (1, 4, _CYCLES)]
-            week = [7 * period]
+            week, *weeks = (
+                range(7 * period, 7 * n * period + 1, 7 * period) for n in (1, 2, _WEEKS)
+            )
             levels += [range(1, period + 1, -(-period // _PHASES))]
-            levels += [[lag + 1 for lag in row] for row in (week, *cycles)]
+            levels += [[lag + 1 for lag in row] for row in (week, *cycles, weeks[-1])]
             # The level of all those periods, from frames that fall on many phases.
             strides = itertools.count(-(-_CYCLES * period // _RECENT))
             stride = next(n for n in strides if math.gcd(n, period) == 1)
             levels += [range(1, _CYCLES * period + 1, stride)]
             steps += [[lag + shift for lag in row] for row in cycles for shift in (-1, 0, 1, 2)]
             steps += [week]
-            steps += [[week[0] + shift, 2 * week[0] + shift] for shift in (-1, 0, 1, 2)]
+            steps += [[lag + shift for lag in row] for row in weeks for shift in (-1, 0, 1, 2)]
             sizes += [cycles[-1]]
             self.season = Averages(cycles[-1:], self.window)
         steps += [[lag] for lag in range(3, 13)]
@@ -117,7 +120,7 @@ class Past(nn.Module):
             (1 + gap.clamp(min=0)).log(),
             gap.clamp(max=0),
             1 / (1 + measured[0]),
-            1 / (1 + known[-1 if self.season is None else -2]),
+            1 / (1 + known[2 if self.season is None else 7]),
         ]
         return Summary(last, scale, levels / scale, steps / scale, torch.stack(conditions))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flowkit.flows._base import Call, Frames, State, observed_only, real_entries
 from flowkit.flows._checks import check_state_shapes
-from flowkit.flows._conditioners import Memory
+from flowkit.flows._conditioners import Memory, keep_rows
 from flowkit.flows._errors import Errors, Law
 from flowkit.flows._history import Past, Summary, Tracks, tracks
 from flowkit.flows._linear import Standardizing, units
@@ -17,6 +17,7 @@ from flowkit.flows._support import Support
 
 # A Gaussian's deviation over its mean size. Draws no wider cannot feed the running scale's growth.
 _SUSTAINED = math.sqrt(math.pi / 2)
+_WARM = 16  # The frames that the LSTM reads of a recalled past.
 
 
 class Innovations(Standardizing):
@@ -105,6 +106,17 @@ class Innovations(Standardizing):
             window = [track.gather(1, rows[..., None].expand_as(state[0])) for track in window]
         return y, observed_only(logdets, call).sum(2), (*window, *recurrent)
 
+    def recall(self, x: Tensor, call: Call) -> State:
+        """Give the state after whole rows, with an LSTM that has read only their last frames."""
+        start, window = self._start(x, None), self.past.window
+        u = self.support.to_line(x)[0] - self._effects(x, call)[0]
+        history = self._history(u, call.observed, start)
+        recent = Tracks(*(track[-window - _WARM : -1] for track in history))
+        steps = self.past(recent, self.step, self.spread).steps[0]
+        recurrent = self.memory(_flip(steps.asinh()), call, None)[1]
+        recurrent = keep_rows((history.gaps[-1] >= 0).any(1), recurrent, start[2:])
+        return _flip(history.values[-window:]), _flip(history.gaps[-window:]), *recurrent
+
     def _whiten(
         self, x: Tensor, error: Tensor, scales: list[Tensor], observed: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -158,8 +170,12 @@ class Innovations(Standardizing):
         shape = (x.shape[0], self.past.window, x.shape[2])
         if state is None:
             return self.centre.expand(shape), x.new_full(shape, -1.0), *self.memory.start(x, None)
-        check_state_shapes(state[:2], shape, shape)
-        return *state[:2], *self.memory.start(x, state[2:])
+        # A saved state may hold a shorter window, before which nothing was observed.
+        window = [
+            F.pad(part, (0, 0, max(0, shape[1] - part.shape[1]), 0), value=-1) for part in state[:2]
+        ]
+        check_state_shapes(window, shape, shape)
+        return *window, *self.memory.start(x, state[2:])
 
     def _take_units(self, x: Tensor, call: Call) -> None:
         real = real_entries(x, call)

@@ -72,11 +72,6 @@ def lstm(
     return outputs.contiguous(), last.copy_(cell), gates, cells
 
 
-@lstm.register_fake
-def _outputs_like(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _outputs(*inputs)
-
-
 def _outputs(
     x: Tensor, h: Tensor, c: Tensor, weights: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -126,4 +121,5 @@ def _backward(ctx: Any, dy: Tensor | None, dc: Tensor | None, *_: None) -> tuple
     return dx, dh, dc, of_weights
 
 
+lstm.register_fake(_outputs)
 lstm.register_autograd(_backward, setup_context=_save)

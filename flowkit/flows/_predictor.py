@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from flowkit.flows._conditioners import bounded
 from flowkit.flows._errors import Errors, moments
 from flowkit.flows._history import Past, Summary, Tracks
+from flowkit.flows._linear import units
 from flowkit.flows._support import Cells
 
 # An output that sums many units moves faster under Adam than a single weight does. This evens them.
@@ -23,11 +24,15 @@ class Predictor(nn.Module):
 
     filter_gain = 0.1
     """The filter starts near its best, and a forecast compounds an optimiser's noise in it."""
+    steadiness: Tensor
+    """The usual step's share in the scale. It is not learned: where values repeat, the likelihood
+    would hand it all to the running scale, which is least between jumps and too wide after one."""
     freedom: Tensor
     """The most that the networks may add. It grows with the data, lest they learn that by heart."""
 
     def __init__(self, features: int, past: Past, remembered: int, hidden: int) -> None:
         super().__init__()
+        self.seasonal = past.season is not None
         self.of_feature = nn.Linear(past.moves + past.conditions, hidden, bias=False)
         self.of_memory = nn.Linear(remembered, hidden)
         self.embedding = nn.Parameter(torch.zeros(features, hidden))
@@ -36,8 +41,8 @@ class Predictor(nn.Module):
         # The filter's weights and then two biases: those of all features, plus each one's own.
         self.shared = nn.Parameter(torch.zeros(past.moves + 2))
         self.own = nn.Parameter(torch.zeros(features, past.moves + 2))
-        # The roots of how far the level and the log-scale are drawn to their long-run values.
-        self.long_run = nn.Parameter(torch.zeros(2, features))
+        self.pull = nn.Parameter(torch.zeros(features))  # Its square draws the level to the centre.
+        self.register_buffer("steadiness", torch.zeros(features))
         self.register_buffer("freedom", torch.tensor(math.inf))
 
     def forward(
@@ -49,12 +54,13 @@ class Predictor(nn.Module):
         hidden = self.of_feature(inputs) + self.of_memory(remembered)[:, :, None] + self.embedding
         direct = F.linear(remembered, self.direct).unflatten(-1, (-1, 2))
         raw = F.linear(F.silu(hidden), _GAIN * self.output) + direct
-        raw = raw * (1 + (raw / self.freedom).square()).rsqrt() + weights[:, -2:]
-        pull, steadiness = self.long_run.square()
-        unit = _steadied(past, steadiness.clamp(max=1))
+        moved, wider = (raw * (1 + (raw / self.freedom).square()).rsqrt()).unbind(-1)
         filtered = past.scale * (weights[:, :-2].T[:, None, None] * moves).sum(0)
-        shift = self.filter_gain * (filtered + self.filter_gain * pull * (centre - past.last))
-        return shift + unit * raw[..., 0], unit * bounded(raw[..., 1] + widening).exp()
+        filtered = filtered + self.filter_gain * self.pull.square() * (centre - past.last)
+        unit = _steadied(past, self.steadiness)
+        # The network reads the past in running scales, and answers in them, whatever the level.
+        shift = self.filter_gain * filtered + past.scale * moved + unit * weights[:, -2]
+        return shift, unit * bounded(wider + weights[:, -1] + widening).exp()
 
     def initialize(
         self, past: Summary, now: Tracks, cells: Cells, centre: Tensor, step: Tensor, law: Errors
@@ -69,6 +75,7 @@ class Predictor(nn.Module):
         # A random walk only seems to have a long-run level: it strays far for its steps' size.
         length = count / now.measured.amax(0).sum(0).clamp(min=1)
         returns = length * mean(target.square()) > 50 * mean(way.square())
+        returns &= not self.seasonal  # A season's steps hide that, and its lags reach far enough.
         moves = torch.cat([past.levels, past.steps]) * (past.scale / step)
         inputs = torch.cat([moves, (way * returns)[None]]) * now.measured
         # Nearly a regression of the median, so that jumps teach nothing. Among many zeros, the
@@ -81,9 +88,9 @@ class Predictor(nn.Module):
         sizes = errors.abs() + 1e-3
 
         # The steadiness that suits Laplace errors best, and the least among equals.
-        choices = torch.linspace(0.02, 0.92, 10, dtype=step.dtype, device=step.device)
-        units = (_steadied(past, choice) / step for choice in choices)
-        losses = torch.stack([mean(sizes / unit).log() + mean(unit.log()) for unit in units])
+        choices = torch.linspace(0, 1, 11, dtype=step.dtype, device=step.device)
+        tried = (_steadied(past, choice) / step for choice in choices)
+        losses = torch.stack([mean(sizes / unit).log() + mean(unit.log()) for unit in tried])
         steadiness = choices[(losses.nan_to_num() + 1e-3 * choices[:, None]).argmin(0)]
         unit = _steadied(past, steadiness)
         scale = (math.sqrt(math.pi / 2) * mean(sizes * step / unit)).where(count > 0, 1.0)
@@ -103,7 +110,7 @@ class Predictor(nn.Module):
         self.own[:, -1] = law.initialize(
             errors * step / unit, scale.log().clamp(-3, 3), now.measured * ~discrete
         )
-        self.long_run[:] = torch.stack([weights[:, -1] / self.filter_gain**2, steadiness]).sqrt()
+        self.pull[:], self.steadiness[:] = weights[:, -1].sqrt() / self.filter_gain, steadiness
         self.freedom.copy_(count.sum().clamp(min=1) / 5000)
 
 
@@ -144,10 +151,18 @@ class Covariates(nn.Module):
         return F.linear(inputs, self.output).chunk(2, -1)
 
     def initialize(self, context: Tensor, history: Tracks, step: Tensor, spread: Tensor) -> None:
-        """Fit the line to the steps between observed frames, given the context ``(T, B, C)``."""
+        """Fit the line to what is new in each observed frame, given the context ``(T, B, C)``.
+
+        That is the step for a random walk, and the value itself for a series with no memory.
+        """
         both = (history.gaps == 0) & (history.gaps.roll(1, 0) == 0)
-        both, steps = both[-len(context) :], history.steps[-len(context) :]
-        changes = (context - context.roll(1, 0)).movedim(2, 0)[..., None]
-        slopes = _regress(changes * both, steps / step * both, 1.0, both.sum((0, 1)))
+        both, values = both[-len(context) :], history.values[-len(context) - 1 :]
+        values = (values - units(values[1:], both)[0]) / step
+        now, before = values[1:] * both, values[:-1] * both
+        kept = (1 - (now - before).square().sum((0, 1)) / (2 * now.square().sum((0, 1)) + 1)).relu()
+        changes = (
+            context.movedim(2, 0)[..., None] - kept * context.roll(1, 0).movedim(2, 0)[..., None]
+        )
+        slopes = _regress(changes * both, now - kept * before, 1.0, both.sum((0, 1)))
         self.output.zero_()
         self.output[: len(step), : context.shape[2]] = slopes * (step / spread)[:, None]

@@ -29,7 +29,8 @@ def complete_forecast(chain: Any, stored: Stored, prefix: str, *_: Any) -> None:
         "support.depth": zeros + 1,
         "widest": zeros + math.inf,
         "predictor.freedom": power.new_tensor(math.inf),
-        "predictor.long_run": torch.stack([zeros, zeros]),
+        "predictor.pull": zeros,
+        "predictor.steadiness": zeros,
     }
     # Its filter read 3 levels and 2 steps, or with a period 8 and 15. Further lags follow each.
     past, slow = chain.transforms[0].past, chain.transforms[0].predictor.filter_gain

@@ -130,7 +130,8 @@ class Support(Standardizing):
         x = torch.where((high - low).isinf(), x, start.lerp(stop, u.sigmoid()))
         x = x.clamp(low.nextafter(high), high.nextafter(low))
         x, square = x.where(low.isfinite() | high.isfinite(), u), u.relu().square()
-        return x.where(kind == _SMOOTH, square.where(kind == _RESTING, square.round()))
+        whole = square + (square.round() - square).detach()  # The gradient skips the rounding.
+        return x.where(kind == _SMOOTH, square.where(kind == _RESTING, whole))
 
     def cells(self, x: Tensor) -> Cells:
         whole, zero = self.table[2] == _WHOLE, (self.table[2] != _SMOOTH) & (x <= 0)

@@ -7,7 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from flowkit.flows import ActNorm, FlowPrior, ForecastFlow, LSTMFlow, SequenceFlow, fit
-from tests.randomness import seeded
+from flowkit.flows._windows import Windows
+from flowkit.metrics import crps
+from tests.randomness import randomize, seeded
 
 
 def test_it_stops_by_itself_and_keeps_the_weights_that_suit_the_end(capsys):
@@ -40,6 +42,46 @@ def test_a_generator_repeats_a_fit_on_arrays_with_gaps_and_covariates():
             history = fit(flow, x.numpy(), context.numpy(), progress=False, **given)
     assert [record["step"] for record in history] == [0, 3]
     assert_close(flows[0].state_dict(), flows[1].state_dict(), atol=0, rtol=0)
+
+
+def test_a_forecast_is_scored_with_all_the_past_that_it_reads():
+    """Its 28 periods reach farther back than a window of training does."""
+    x, context = torch.randn(1, 600, 2).cumsum(1), torch.randn(1, 600, 1)
+    flow, observed = randomize(ForecastFlow(2, 1, period=12), 0.1), torch.rand(x.shape) > 0.2
+    given = {"observed": observed, "initialize": False, "steps": 0, "progress": False}
+    scores = flow.frame_log_prob(x, context, observed=observed)[0][0, 510:]
+    expected = -scores.sum().item() / observed[0, 510:].sum().item()
+    assert fit(flow, x, context, **given)[0]["validation"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_last_stages_loss_follows_the_crps_of_counts_and_has_a_gradient():
+    x = torch.poisson(torch.full((1, 2000, 1), 9.0))
+    flow, observed = ForecastFlow(1, hidden_features=4), torch.rand(x.shape) > 0.1
+    flow.initialize(x)
+    data = Windows(flow, x.where(observed, torch.nan), None, None, observed, 0.5, seeded())
+    past, truth = x[0, 900:].unfold(0, 53, 5).mT.split([50, 3], 1)
+    weights, terms, scores = flow.transform.transforms[0].predictor.own, [], []
+    for bias in (0.0, 1.0):
+        weights.data[0, -2] += bias
+        terms.append(data.validation(3) - data.validation(0))
+        with torch.no_grad():
+            futures = flow.sample(3, state=flow.frame_log_prob(past)[1], num_samples=10)
+        scores.append(crps(futures, truth).mean())
+    assert terms == pytest.approx([0, 4 * (scores[1] / scores[0]).log().item()], rel=0.2, abs=1e-6)
+    term = data._forecasts(0 * data.cuts, data.cuts, 32, 3, seeded())
+    assert torch.autograd.grad(term, weights)[0][0, -2] > 0
+
+
+@pytest.mark.slow
+def test_a_stage_of_forecasts_follows_those_of_the_likelihood_and_loses_nothing():
+    x, flows, histories = torch.randn(2, 400, 1).cumsum(1), [], []
+    for horizon in (0, 4, 5):  # The 120 held-out values are too few for the last.
+        torch.manual_seed(0)
+        flows.append(ForecastFlow(1, hidden_features=4))
+        histories.append(fit(flows[-1], x, horizon=horizon, progress=False))
+    plain, with_forecasts, too_few = histories
+    assert plain == too_few != with_forecasts and plain[:7] == with_forecasts[:7]
+    assert flows[1](x).sum().item() / 800 == pytest.approx(flows[0](x).sum().item() / 800, abs=0.03)
 
 
 def test_a_prior_takes_sorted_and_padded_vectors_and_leaves_frozen_weights():

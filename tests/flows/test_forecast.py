@@ -23,7 +23,7 @@ def series(batch=2, frames=70, features=3):
     return x, torch.randn(batch, frames, 2, dtype=torch.float64), torch.rand(x.shape) > 0.3
 
 
-@pytest.mark.parametrize("period", [None, 4])
+@pytest.mark.parametrize("period", [None, 2])
 def test_beyond_its_window_it_inverts_streams_and_forecasts(period):
     flow, (x, context, _) = random_flow(period=period), series()
     flow.initialize(x, context)
@@ -140,6 +140,14 @@ def test_initializing_finds_an_autoregression_and_leaves_a_random_walk_alone():
     assert_close(expected[:, 1], pasts[:, -1, 1])
 
 
+def test_initializing_finds_a_slow_covariate_of_a_series_with_no_memory():
+    season = (torch.arange(1000) / 60).sin().view(1, -1, 1)
+    flow, x = ForecastFlow(1, 1), 2 * season + torch.randn(1, 1000, 1)
+    flow.initialize(x, season)
+    low, high = (flow.sample(1, torch.full((1, 1), c), temperature=0).item() for c in (-1.0, 1.0))
+    assert high - low == pytest.approx(4, rel=0.15)  # The ridge takes about a tenth.
+
+
 def trained(x, steps):
     """By a plain loop of so many steps, with nothing held out, or by ``fit`` for None."""
     flow = ForecastFlow(1)
@@ -177,15 +185,21 @@ def test_a_pegged_rate_stays_near_its_peg(real_data, steps):
 
 @pytest.mark.parametrize("steps", [0, long(300), None])
 @pytest.mark.parametrize(("kind", "most"), [("steps", 1.05), ("spikes", 1.0)])
-def test_rare_jumps_are_forecast_as_well_as_by_the_last_value(kind, most, steps, request):
+def test_rare_jumps_are_forecast_as_well_as_by_the_last_value(kind, most, steps):
     """For steps, the last value is the true median, and the true distribution gains only 5%."""
-    if (kind, steps) == ("steps", 300):
-        reason = "a known fault: a long loop with nothing held out is 31% behind the last value"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     jumps = 5 * torch.randn(41, 1030, 1) * (torch.rand(41, 1030, 1) < 0.01)
     x = 10.5 + (jumps.cumsum(1) if kind == "steps" else jumps)
     futures = futures_of(trained(x[:1, :1000], steps), x[1:, 900:1000], 30, 30)
     assert crps(futures, x[1:, 1000:]).mean() < most * (x[1:, 999:1000] - x[1:, 1000:]).abs().mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("share", "noise"), [(0.003, 0), (0.05, 0), (0.3, 0), (0.01, 0.003)])
+def test_a_long_training_on_values_that_repeat_does_no_harm(share, noise):
+    steps = 5 * torch.randn(41, 1030, 1) * (torch.rand(41, 1030, 1) < share)
+    x = 10.5 + (steps + noise * torch.randn_like(steps)).cumsum(1)
+    futures = futures_of(trained(x[:1, :1000], 300), x[1:, 900:1000], 30, 30)
+    assert crps(futures, x[1:, 1000:]).mean() < 1.05 * (x[1:, 999:1000] - x[1:, 1000:]).abs().mean()
 
 
 def test_whatever_its_tails_and_scales_no_draw_outruns_the_largest_step():

@@ -74,7 +74,8 @@ def test_weights_from_before_supports_and_splines_give_the_same_values():
     flow.initialize(x.abs().round(), context)  # Loading must forget that these were counts.
     load("forecast", flow)
     assert_close(flow(x, context, observed=stored["observed"]), stored["forecast log_prob"])
-    state = (*flow.frame_log_prob(x, context)[1], (), ())  # As that release nested it.
+    values, gaps, *memory = flow.frame_log_prob(x, context)[1][0]
+    state = ((values[:, -49:], gaps[:, -49:], *memory), (), ())  # As that release gave it.
     future = flow.sample(5, context[:, :5], state=state, generator=seeded())
     assert_close(future, stored["forecast sample"], atol=1e-4, rtol=1e-5)
     flow.initialize(x.abs().round(), context)
