@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -19,6 +20,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# By default the collector takes up to a twelfth of the tests' time, on the libraries' objects.
+gc.set_threshold(20_000)
+if hasattr(os, "fork"):  # A child that frees its parent's FFmpeg objects waits for their threads.
+    os.register_at_fork(after_in_child=gc.freeze)
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -26,6 +31,10 @@ try:
     importlib.import_module("flowkit.spatial._cpab.fused")
 except ImportError:  # Triton is missing.
     collect_ignore_glob = ["*/fused*.py", "*/build_for_hopper.py", "*/test_triton.py"]
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

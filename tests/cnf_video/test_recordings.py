@@ -52,7 +52,9 @@ def gestures(request, people, tmp_path_factory):
         sides = [(name, held_out.get(name[3:], "train")) for name in names]
         files.write_csv(table := out.with_suffix(".csv"), [("name", "side"), *sides])
         flags += ["--split", table]
-    command("train", "--data", people, "--out", out, *flags)
+    with pytest.MonkeyPatch.context() as patch:  # No test here judges the motion prior's samples.
+        patch.setattr("flowkit_examples.cnf_video.training._MOST_MOTION_STEPS", 20)
+        command("train", "--data", people, "--out", out, *flags)
     return out
 
 

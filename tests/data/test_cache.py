@@ -1,4 +1,3 @@
-import gc
 import os
 import resource
 import shutil
@@ -56,11 +55,9 @@ def assert_right(clips, folder):
 
 
 def in_processes(count, job):
-    gc.freeze()  # A child that frees an earlier test's FFmpeg objects waits for their threads.
     processes = [get_context("fork").Process(target=job, daemon=True) for _ in range(count)]
     for process in processes:
         process.start()
-    gc.unfreeze()
     for process in processes:
         process.join(60)
     return [process.exitcode for process in processes]
