@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from flowkit_examples.cnf_video.carry import pixels
 from flowkit_examples.cnf_video.carry.palette import Palette
-from flowkit_examples.cnf_video.carry.pixels import blurred, grid, read_at, resized, shape_at
+from flowkit_examples.cnf_video.carry.pixels import blurred, grid, ramp, read_at, resized, shape_at
 from flowkit_examples.cnf_video.carry.repair import Patch, rough_patch, sharpened
 from flowkit_examples.cnf_video.data import Dataset, spread
 from flowkit_examples.training.loop import Loss, Stage, fit
@@ -53,6 +53,10 @@ class Retoucher(nn.Module):
         now, then, look, paint, cover = (
             resized(x, shape) for x in (frames, references, looks, patch.paint, patch.cover)
         )
+        # A small repair, as of lips, is finer than it can see, so it works around the large ones.
+        reach = ramp(blurred(ramp(blurred(cover, 10), 0.5, 0.6), 8), 0.02, 0.15)
+        if not (self.training or reach.any()):
+            return patch
         x = 2 * torch.cat([now - 0.5, now - then, look - 0.5, paint - look, paint - 0.5, cover], 1)
         x = x.to(self.last.weight).contiguous(memory_format=torch.channels_last)
         skips = [F.silu(self.first(x))]
@@ -61,11 +65,9 @@ class Retoucher(nn.Module):
         x = skips.pop()
         for narrow, block in zip(self.narrow, self.up, strict=True):
             x = F.silu(block(resized(narrow(x), skips[-1].shape[2:]) + skips.pop()))
-        shares, colour = self.last(x).to(frames).split([2, 3], 1)
+        shares, colour = (reach * self.last(x).to(frames)).split([2, 3], 1)
         gain, more = resized(shares, frames.shape[2:]).chunk(2, 1)
-        # Far from any change, the look stays as it is.
-        reach = resized((4 * blurred(cover, 5)).clamp(max=1), frames.shape[2:])
-        cover = (patch.cover + reach * more).clamp(0, 1)
+        cover = (patch.cover + more).clamp(0, 1)
         paint = patch.paint + resized(colour, patch.paint.shape[2:])
         return Patch(patch.gain * (1 + gain), cover, paint)
 
