@@ -40,6 +40,7 @@ NEW_IN_DEPTH = (6, 7)
 ROWS = {
     "untrained": "**flowkit**, no training",
     "trained": "**flowkit**, trained",
+    "decoded": "the same run, `decode(look=)`",
     "redrawn": "the same run, redrawn from f and λ",
     "first frames": "exchanging the first frames",
     "means": "exchanging the means",
@@ -58,7 +59,11 @@ def trained(name, sides):
         side = {number: side for side, numbers in sides.items() for number in numbers}
         split = [side.get(person(path), "train") for path in files]
         groups = list(map(person, files))
-        cnf_video.train(files, out, split=split, groups=groups, resume=out.exists())
+        start, resume = time.process_time(), out.exists()
+        cnf_video.train(files, out, split=split, groups=groups, resume=resume)
+        if not resume:
+            minutes = (time.process_time() - start) / 60
+            pages.store(f"carried/training-{name}", {"threads": torch.get_num_threads()}, minutes)
     return files, cnf_video.load(out)
 
 
@@ -70,14 +75,16 @@ def clip(path, step=1):
 def swaps(model, look, motion, framed=lambda x: x):
     """Each row's swap, written and read again. The rivals are told the look's framing."""
     pairing = Footage(motion).paired_with([framed(look)])
-    small = [resized(x, (model.size,) * 2)[None] for x in (look, motion)]
-    redrawn = model.decode(model.encode(small[0])[0], model.encode(small[1])[1])[0]
     made = {
         "untrained": Carrier(pairing)(motion),
-        "trained": Carrier(pairing, model.retoucher)(motion),
-        "redrawn": framed(resized(redrawn, look.shape[2:])),
         "first frames": framed((motion - motion[0] + look).clamp(0, 1)),
     }
+    if model:
+        small = [resized(x, (model.size,) * 2)[None] for x in (look, motion)]
+        codes = model.encode(small[0])[0], model.encode(small[1])[1]
+        made["trained"] = Carrier(pairing, model.retoucher)(motion)
+        made["decoded"] = framed(model.decode(*codes, look=look)[0])
+        made["redrawn"] = framed(resized(model.decode(*codes)[0], look.shape[2:]))
     with tempfile.TemporaryDirectory() as folder:
         for name, frames in made.items():
             save_animation(path := Path(folder, "swap.mp4"), frames, 25)
@@ -125,7 +132,8 @@ def faces():
     made, rows = [], defaultdict(list)
     for count, (look, motion) in enumerate(pairs):
         picture = clips[look][7 * count % 25, None]  # Its mouth may be open or shut.
-        for name, frames in swaps(model, picture, clips[motion], photograph):
+        new = {person(look), person(motion)} <= set(FACES["test"])
+        for name, frames in swaps(model if new else None, picture, clips[motion], photograph):
             made.append(
                 (name, look, motion, detail(frames) / detail(photograph(picture)), as_bytes(frames))
             )
@@ -144,7 +152,7 @@ def faces():
     figures = defaultdict(dict)
     for (people, name), values in rows.items():
         figures[people][name] = np.mean(values, 0).round(3).tolist()
-    return {"pairs": {k: len(rows[k, "trained"]) for k in figures}}, figures
+    return {"pairs": {k: len(rows[k, "untrained"]) for k in figures}}, figures
 
 
 def arms(points):
@@ -246,6 +254,10 @@ def tables():
         (PAGE, "new faces"): _table(measures, on_faces["new"]),
         (PAGE, "signs"): _table(["arms", "detail", "L1"], pages.stored("carried/signs")["rows"]),
         (PAGE, "depth"): _table(["who", "what"], pages.stored("carried/depth"), 1),
+        (PAGE, "training"): pages.markdown(
+            ["faces", "signs"],
+            [[f"{pages.stored(f'carried/training-{x}'):.0f}" for x in ("grid_faces", "lsf_signs")]],
+        ),
         (PAGE, "speed"): _table(["a face", "a signer"], pages.stored("carried/speed"), 0),
     }
 

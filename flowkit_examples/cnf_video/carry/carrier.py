@@ -116,7 +116,7 @@ def carried(looks: Batch, motions: Batch, *retouchers: Retoucher | None) -> list
     """Swap short clips row by row, and give the padded result as each retoucher finishes it."""
     results = [torch.zeros_like(motions[0]) for _ in retouchers]
     for row, (look, motion) in enumerate(zip(unpadded(looks), unpadded(motions), strict=True)):
-        pairing = Pairing.of(motion[spread(len(motion), 4)], list(look[spread(len(look), 2), None]))
+        pairing = Pairing.of(motion[spread(len(motion), 4)], list(look[spread(len(look), 4), None]))
         followed = (carrier := Carrier(pairing)).follow(motion)
         for result, carrier.retoucher in zip(results, retouchers, strict=True):
             result[row, : len(motion)] = carrier.draw(*followed)

@@ -39,6 +39,16 @@ def likeness(features: Tensor, others: Tensor) -> Tensor:
     return (features.flatten(2).mT @ others.flatten(2)).amax(2)
 
 
+def most_alike(frames: Tensor, looks: list[Tensor]) -> tuple[int, int]:
+    """By their features, the frame and the look whose subjects agree best, as if both stand."""
+
+    def agreement(features: Tensor, others: Tensor) -> Tensor:
+        return (likeness(features, others) * F.normalize(figures(features).flatten(1), 1)).sum(1)
+
+    scores = torch.stack([agreement(frames, x) + agreement(x, frames) for x in looks], 1)
+    return divmod(int(scores.argmax()), len(looks))
+
+
 def placed(frame: Tensor, features: Tensor, look: Tensor, look_features: Tensor) -> Diffeomorphism:
     """The shift, turn and zoom from a frame to the look that most matching patches agree on."""
     scores = 20 * features[0].flatten(1).T @ look_features[0].flatten(1)

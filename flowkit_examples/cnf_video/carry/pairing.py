@@ -10,12 +10,14 @@ from flowkit_examples.cnf_video.carry import matching
 from flowkit_examples.cnf_video.carry.parts import Parts, figures
 from flowkit_examples.cnf_video.carry.pixels import SIDE, blurred, coloured, grid, shrunk
 from flowkit_examples.cnf_video.carry.repair import explanation
+from flowkit_examples.cnf_video.data import spread
 
 Window = tuple[float, ...]
 """The left, top, right and bottom, as shares of a frame."""
 
 _WHOLE: Window = (0, 0, 1, 1)
 _RESTLESS = 0.05  # The share of a background that mostly differs from the reference's.
+_COMPARED = 4  # The frames that are compared with every look.
 _FEWEST = 8  # The pixels across a window. Fewer would be one patch, which matches nothing.
 
 
@@ -35,11 +37,13 @@ class Pairing:
     @classmethod
     def of(cls, frames: Tensor, looks: list[Tensor]) -> "Pairing":
         """Choose, among some frames of the motion and pictures of the look, two that agree."""
-        small, first = [coloured(shrunk(x, 2 * SIDE)) for x in looks], cut(frames[:1], _WHOLE)
-        features, theirs = matching.described(first), list(map(matching.described, small))
-        best = int(torch.stack([matching.likeness(features, f).mean() for f in theirs]).argmax())
-        look = small[best], theirs[best]
-        g = matching.placed(first, features, *look)
+        small = [coloured(shrunk(x, 2 * SIDE)) for x in looks]
+        some, theirs = spread(len(frames), _COMPARED), list(map(matching.described, small))
+        ours = matching.described(whole := cut(frames[some], _WHOLE))
+        first, best = matching.most_alike(ours, theirs)
+        look, features = (small[best], theirs[best]), ours[first, None]
+        g = matching.placed(whole[first, None], features, *look)
+        frames = frames[(torch.arange(len(frames)) - some[first]).abs().argsort(stable=True)]
         frames = cut(frames, window := _shown_by(g, min(frames.shape[2:])))
         if window != _WHOLE:
             g = matching.placed(frames[:1], features := matching.described(frames[:1]), *look)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flowkit_examples.cnf_video.carry.pixels import blurred, grid, ramp
+from flowkit_examples.cnf_video.carry.pixels import blurred, grid, ramp, side_of
 
 DARK = 0.15
 """Added before two brightnesses are divided, since dark pixels are mostly noise."""
@@ -13,6 +13,7 @@ DARK = 0.15
 _SWATCHES, _AT_ONCE = 24, 256
 # How far two colours of one material differ, in the reference and in the look.
 _LIKE, _AGREEING = 0.07, 0.14
+_EDGE = 0.08  # The roughness at which a swatch counts a quarter.
 _NEAR = 0.01  # The squared distance within which swatches are equally near.
 
 
@@ -30,50 +31,20 @@ class Palette:
         alike: Tensor | float = 1,
         figures: Tensor | float = 1,
     ) -> None:
-        pair, whole = torch.cat([reference, look])[None], torch.ones_like(look[:2])
-        both = blurred(pair, 1)[0]
+        pair, whole = torch.cat([reference, look])[None], torch.ones_like(look[None, :2])
+        both = blurred(pair, 1)
         # On an edge a swatch would be a mixture of two materials.
-        alike = (
-            alike
-            / (1 + blurred((pair - both).square().sum(1, keepdim=True), 1.5)[0] / 0.08**2) ** 2
-        )
-        both = torch.cat(
-            [both, blurred(figures * whole[None], 4)[0], grid(look.shape[1:])[0], alike * whole[:1]]
-        )
-        step = max(round(reference[0].numel() ** 0.5 / _SWATCHES), 1)
-        swatches = both[:, step // 2 :: step, step // 2 :: step].flatten(1).T
-        ours, theirs, shown, places, prior = swatches.split([3, 3, 2, 2, 1], 1)
-        likes = [_nearness(_key(x), _key(x), 1) for x in (ours, theirs)]
-        nearby = _nearness(places, places, _NEAR)
-        # A figure's outline is a patch wide, so a swatch asks those of its colour that are sure.
-        first, second = (
-            ramp(
-                _shares(like.square().square() * nearby * (2 * figure.T - 1) ** 16) @ figure,
-                0.3,
-                0.7,
-            )
-            for like, figure in zip(likes, shown.split(1, 1), strict=True)
-        )
-        figure, behind = (
-            prior * first * second * (shown.amin(1, keepdim=True) ** 8 + 0.02) + 1e-6,
-            prior * (1 - first) * (1 - second),
-        )
-        # A bare arm may lie on a sleeve, but that colour is mostly the shirt's, and a hand is not.
-        mutual = (_shares(likes[1].square() * figure.T) * likes[0]).sum(1, keepdim=True)
-        # Nor may a large material outvote a small one.
-        crowd = likes[0].square() @ figure + 1
-        sides = torch.cat([figure * mutual.clamp(min=0.15) ** 2 * crowd.rsqrt(), 0.04 * behind], 1)
-        # Along an outline the two never fit, so a swatch counts as far as its likes agree with it.
-        agree = (-1 / _nearness(theirs, theirs, 1e-4) / _AGREEING**2).clamp(min=-20).exp()
-        weights, trust = likes[0].square().square() * nearby * sides.sum(1), whole.new_ones(1, 1)
-        for _ in range(2):
-            trust = (_shares(weights * trust.T) * agree).sum(1, keepdim=True).square() + 1e-4
-        # A shadow is no other material, so each bright swatch has a darker copy.
-        swatches = torch.cat([ours, theirs, torch.ones_like(trust), places, sides * trust], 1)
-        shadows = swatches[(ours.amax(1) > 0.4) & (figure[:, 0] > 0.1)]
-        swatches = torch.cat([swatches, shadows * torch.tensor([*6 * [0.55], 1, 1, 1, 0.2, 0])])
-        colours, places, sides = swatches.split([7, 2, 2], 1)
-        self.colours = (sides[:, :, None] * colours[:, None]).flatten(1)
+        edges = blurred((pair - both).square().sum(1, keepdim=True), 1.5) / _EDGE**2
+        layers = both, grid(look.shape[1:]), blurred(figures * whole, 4), alike / (1 + edges) ** 2
+        step = max(round(side_of(look) / _SWATCHES), 1)
+        swatches = torch.cat(layers, 1)[0, :, step // 2 :: step, step // 2 :: step].flatten(1).T
+        sides = _weights(*swatches.split([3, 3, 2, 2, 1], 1))
+        swatches = torch.cat([swatches[:, :8], sides], 1)
+        # A shadow is no other material, so each bright swatch of the subject has a darker copy.
+        shadows = swatches[(swatches[:, :3].amax(1) > 0.4) & (sides[:, 0] > 0.01 * sides.mean())]
+        swatches = torch.cat([swatches, shadows * torch.tensor([*6 * [0.55], 1, 1, 0.2, 0])])
+        colours, places, sides = swatches.split([6, 2, 2], 1)
+        self.colours = (sides[..., None] * F.pad(colours, (0, 1), value=1.0)[:, None]).flatten(1)
         self.keys, self.places = _right(_key(colours[:, :3]), 1), _right(places, _NEAR)
 
     def translated(self, frame: Tensor, where: Tensor) -> Tensor:
@@ -101,6 +72,31 @@ class Palette:
         return frame.new_zeros(4, *where.shape).masked_scatter(
             where, torch.cat([painted, share], 1).T
         )
+
+
+def _weights(ours: Tensor, theirs: Tensor, places: Tensor, shown: Tensor, prior: Tensor) -> Tensor:
+    """How much each swatch counts for the subject, and for the background."""
+    like_ours, like_theirs = (_nearness(_key(x), _key(x), 1) for x in (ours, theirs))
+    nearby = _nearness(places, places, _NEAR)
+    votes = [like.square().square() * nearby for like in (like_ours, like_theirs)]
+    # A figure's outline is a patch wide, so a swatch asks those of its colour that are sure.
+    first, second = (
+        ramp(_shares(vote * ((2 * figure.T - 1) ** 16 + 1e-6)) @ figure, 0.3, 0.7)
+        for vote, figure in zip(votes, shown.split(1, 1), strict=True)
+    )
+    subject = prior * first * second * (shown.amin(1, keepdim=True) ** 8 + 0.02) + 1e-6
+    # A bare arm may lie on a sleeve, but that colour is mostly the shirt's, and a hand is not.
+    mutual = (_shares(like_theirs.square() * subject.T) * like_ours).sum(1, keepdim=True)
+    # Nor may a large material outvote a small one.
+    subject = subject * mutual.clamp(min=0.15) ** 2 * (like_ours.square() @ subject + 1).rsqrt()
+    sides = torch.cat([subject, 0.04 * prior * (1 - first) * (1 - second)], 1)
+    # Along an outline the two never fit, so a swatch counts as far as its likes agree with it.
+    agree = (_left(theirs) @ _right(theirs, 0) / -(_AGREEING**2)).clamp(min=-20).exp()
+    trust = torch.ones_like(prior)
+    for _ in range(2):
+        likes = _shares(votes[0] * (sides * trust).sum(1))
+        trust = (likes * agree).sum(1, keepdim=True).square() + 1e-4
+    return sides * trust
 
 
 def _shares(weights: Tensor) -> Tensor:
