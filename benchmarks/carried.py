@@ -21,7 +21,7 @@ from benchmarks.landmarks import landmarks
 from benchmarks.video_sets import RUNS, folder_of, judge_of, prepared
 from flowkit_examples import cnf_video
 from flowkit_examples.cnf_video.carry.carrier import Carrier, carried
-from flowkit_examples.cnf_video.carry.footage import Footage, to_bytes
+from flowkit_examples.cnf_video.carry.footage import Footage
 from flowkit_examples.cnf_video.carry.pixels import resized
 from flowkit_examples.cnf_video.carry.retoucher import Retoucher
 from flowkit_examples.cnf_video.data import open_for_training
@@ -29,7 +29,7 @@ from flowkit_examples.cnf_video.recipe import PRESETS, Train
 from flowkit_examples.cnf_video.scoring.naive import naive_swaps
 from flowkit_examples.data.split import Split
 from flowkit_examples.training.animation import write_animation
-from flowkit_examples.training.pictures import save_animation
+from flowkit_examples.training.pictures import save_animation, to_bytes
 from flowkit_examples.training.run import training_run
 
 PAGE = "swaps.md"
@@ -103,10 +103,6 @@ def judged(clips, kind):
     return np.split(points, np.cumsum([len(x) for x in clips])[:-1])
 
 
-def as_bytes(frames):
-    return np.stack([to_bytes(frame) for frame in frames])
-
-
 def photograph(frames):
     """Another framing: a quarter larger, off the middle, and wider than high."""
     larger = F.interpolate(frames, (240, 240), mode="bicubic").clamp(0, 1)
@@ -126,7 +122,7 @@ def faces():
     files, model = trained("grid_faces", FACES)
     clips = {path: clip(path, 3) for path in files}
     truth = dict(
-        zip(files, map(lips, judged([*map(as_bytes, clips.values())], "face")), strict=True)
+        zip(files, map(lips, judged([*map(to_bytes, clips.values())], "face")), strict=True)
     )
     pairs = [(a, b) for a, b in itertools.permutations(files, 2) if person(a) != person(b)]
     made, rows = [], defaultdict(list)
@@ -135,7 +131,7 @@ def faces():
         new = {person(look), person(motion)} <= set(FACES["test"])
         for name, frames in swaps(model if new else None, picture, clips[motion], photograph):
             made.append(
-                (name, look, motion, detail(frames) / detail(photograph(picture)), as_bytes(frames))
+                (name, look, motion, detail(frames) / detail(photograph(picture)), to_bytes(frames))
             )
     for (name, look, motion, sharp, _), points in zip(
         made, judged([x[-1] for x in made], "face"), strict=True
@@ -172,9 +168,9 @@ def signs(side="test"):
             clip(own[a][5 * count % len(own[a])])[:1],
             clip(own[b][7 * count % len(own[b])], 5),
         )
-        clips += [("motion", as_bytes(motion)), ("still", as_bytes(look))]
+        clips += [("motion", to_bytes(motion)), ("still", to_bytes(look))]
         for name, frames in swaps(model, look, motion):
-            clips.append((name, as_bytes(frames)))
+            clips.append((name, to_bytes(frames)))
             details[name].append(detail(frames) / detail(look))
     distances, poses = defaultdict(float), map(arms, judged([x for _, x in clips], "pose"))
     for (name, _), pose in zip(clips, poses, strict=True):
@@ -228,7 +224,7 @@ def speed():
         for name, sides in ("grid_faces", FACES), ("lsf_signs", SIGNERS):
             files, model = trained(name, sides)
             look, frames = (resized(clip(path), (256, 256)) for path in (files[-1], files[0]))
-            to_and_fro = itertools.cycle([*as_bytes(frames), *as_bytes(frames.flip(0))])
+            to_and_fro = itertools.cycle([*to_bytes(frames), *to_bytes(frames.flip(0))])
             write_animation(motion, ((i / 25, next(to_and_fro)) for i in range(1, 751)))
             cnf_video.swap(look[0], frames[:2])
             for row, used in ("untrained", None), ("trained", model):

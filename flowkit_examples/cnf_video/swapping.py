@@ -21,7 +21,7 @@ from flowkit_examples.cnf_video.model import VideoModel
 from flowkit_examples.data.flags import NO_FLAGS, TableFlags
 from flowkit_examples.data.listing import VIDEOS, existing, suffix
 from flowkit_examples.errors import InputError
-from flowkit_examples.training import animation
+from flowkit_examples.training import animation, pictures
 
 # The pixels of the frames that are held at once, and the most that are returned as a tensor.
 _AT_ONCE, _MOST_RETURNED = 2**21, 2**28
@@ -97,7 +97,7 @@ def swap(
         with closing(drawn):
             if not path:
                 return _joined(drawn)
-            timed = ((end, footage.to_bytes(frame)) for end, frame in drawn)
+            timed = ((end, pictures.to_bytes(frame)) for end, frame in drawn)
             animation.write_animation(path, timed, source if heard else None)
     return Path(str(out))
 

@@ -121,10 +121,6 @@ def _floats(frame: Tensor) -> Tensor:
     return (frame[:, :3] * frame[:, 3:] if frame.shape[1] == 4 else frame).contiguous()
 
 
-def to_bytes(frame: Tensor) -> np.ndarray:
-    return (255 * frame).round().byte().permute(1, 2, 0).contiguous().numpy()
-
-
 def looks_in(look: Any, layout: str | None = None, most: int = _LOOKS) -> list[Tensor]:
     """A few pictures from a photograph, a clip, or a folder of either."""
     sources = [look]
