@@ -7,11 +7,11 @@ import soundfile
 from torch import Tensor
 
 from flowkit_examples import files
-from flowkit_examples.cnf_video.carry.footage import to_bytes
 from flowkit_examples.data.listing import suffix
 from flowkit_examples.data.read.audio import RATE, sound_of
 from flowkit_examples.data.read.kinds import Kind
 from flowkit_examples.training.animation import NOTICE, write_animation
+from flowkit_examples.training.pictures import to_bytes
 
 SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "video": (".npy",),
