@@ -56,6 +56,16 @@ def test_a_mask_says_what_to_follow():
     assert error(followed, truth, (64, 64)) < error(torn, truth, (64, 64)) / 2
 
 
+def test_a_small_subject_is_not_held_by_the_background():
+    behind, subject = moving((128, 128))[0][:1], moving((128, 128))[0][:1]
+    mask = torch.zeros(1, 1, 128, 128)
+    mask[..., 50:78, 30:58] = 1
+    t = AffineExpm()(torch.tensor([[0, 0, 0.5, 0, 0, 0]])) ** torch.linspace(0, 1, 20)
+    frames = behind.lerp(warp(subject, t), warp(mask, t))
+    middle = torch.tensor([[-0.31, 0.0]])
+    assert (track(frames, mask=mask[0])[-1](middle) - t[-1](middle)).norm() < 0.02
+
+
 def test_stillness_holds_a_blank_background():
     frames = torch.zeros(5, 1, 64, 64)
     patch = moving((24, 24))[0][0, 0]

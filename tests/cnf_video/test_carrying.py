@@ -52,6 +52,55 @@ def test_the_look_takes_the_pose_in_its_own_colours_and_size(pose):
     assert share_left(made, truth, look) < 0.35
 
 
+def test_a_look_in_another_pose_first_takes_the_references():
+    look, truth = floats(figure(BEN, raised=True)), floats(figure(BEN))
+    still, apart = floats(figure(ANN)), torch.zeros(1, 1, 48, 48)
+    apart[..., 19:42, 8:30] = 1
+    made = Carrier(Pairing(still, look, SAME, Parts(apart=apart)))(still)
+    assert share_left(made, truth, look) < 0.35
+
+
+def test_a_signer_who_is_photographed_in_mid_sign_lowers_his_hands(dino, real_data):
+    """The motion is the same man in other colours, so its true swap is known."""
+    first, second = sorted((real_data / "lsf_signs").glob("s01a*"))[:2]
+    look, truth = (torch.cat([x for _, x in Footage(path)]) for path in (first, second))
+    look, motion = look[len(look) // 2, None], truth[::8].flip(1)
+    changes = matching.changes_from(rest := motion[:1], matching.described(rest), motion)
+    made = Carrier(Pairing(rest, look, *matching.matched(rest, look, SAME, changes)))(rest)
+    sides, chest = np.s_[..., 125:165, 42:58], np.s_[..., 70:110, 75:110]
+    for part in sides, chest:
+        assert share_left(made[part], truth[:1][part], look[part]) < 0.6
+
+
+def test_another_haircut_is_no_other_pose(dino, real_data):
+    look, motion = (Footage(path) for path in sorted((real_data / "grid_faces").iterdir())[:2])
+    parts = motion.paired_with(look.some(1, lambda x: x)).parts
+    assert not parts.apart.any()
+    assert parts.figures[..., 70:130, 70:120].min() > 0.9 > 0.1 > parts.figures[..., :20, :10].max()
+
+
+def test_a_light_on_the_motions_wall_leaves_the_looks_wall_alone():
+    motion, look = floats(figure(ANN), figure(ANN)), floats(figure(BEN))
+    wall = (look - look[..., :1, :1]).abs().sum(1, keepdim=True) < 0.01
+    motion[1, :, 10:30, 41:] *= 1.6
+    look = look - 0.2 * wall * (torch.arange(48)[:, None] % 2)  # Paint would wipe these lines.
+    parts = Parts((~wall).float().repeat(2, 1, 1, 1))
+    made = Carrier(Pairing(motion[:1], look, SAME, parts))(motion)
+    assert (made - look)[..., 41:].abs().max() < 0.03
+
+
+def test_the_retoucher_leaves_small_repairs_alone():
+    retoucher, look = Retoucher((3, 48, 48)).eval(), floats(figure(BEN, size=(192, 192)))
+    torch.nn.init.normal_(retoucher.last.weight)
+    motion = floats(*(figure(ANN, raised=raised, size=(192, 192)) for raised in (0, 0, 1)))
+    motion[1, :, 56:60, 88:104] = 0  # A mouth opens.
+    plain, retouched = (
+        Carrier(Pairing(motion[:1], look, SAME), used)(motion) for used in (None, retoucher)
+    )
+    assert (plain[1] - look).abs().max() > 0.1
+    assert torch.equal(plain[1], retouched[1]) and not torch.allclose(plain[2], retouched[2])
+
+
 def test_a_grey_photograph_takes_no_hue_from_the_motion():
     look = floats(figure(BEN)).mean(1, keepdim=True).repeat(1, 3, 1, 1)
     motion = floats(figure(ANN), figure((*ANN[:2], "#ff80c0"), raised=True))
@@ -75,7 +124,7 @@ def test_a_still_motion_gives_the_looks_own_pixels_whatever_the_retoucher():
 
 def test_an_unrelated_subject_is_not_painted_over_the_look():
     look, motion = floats(figure(BEN)), floats(figure(ANN), figure(ANN, raised=True))
-    made = Carrier(Pairing(motion[:1], look, SAME, Parts(related=0)))(motion)
+    made = Carrier(Pairing(motion[:1], look, SAME, Parts(related=False)))(motion)
     assert (made - look)[..., 27:31, 20:27].abs().max() < 0.02
 
 

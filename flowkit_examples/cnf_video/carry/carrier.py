@@ -64,7 +64,7 @@ class Carrier:
             laid = laid.lerp(paint, apart)
             self.look = self._drawn(0 * self.there, Patch(0 * apart, apart, paint), figure)
         misfit = ramp(blurred((paint - laid).norm(dim=1, keepdim=True), 1.5), 0.08, 0.2)
-        inner = self.followed * theirs.maximum(apart)
+        inner = self.followed * figure * ramp(blurred(theirs.maximum(apart), 3), 0.6, 0.9)
         self.layers = torch.cat([self.reference, laid, self.there, inner, misfit], 1)
 
     def __call__(self, frames: Tensor) -> Tensor:

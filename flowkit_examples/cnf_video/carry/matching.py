@@ -25,7 +25,7 @@ from flowkit_examples.pretrained import patch_features
 _DETAIL, _WHOLE, _FINE = 112, 224, 336
 _COMPONENTS, _PROPOSERS, _CHANGED = 16, 40, 3
 # Subjects are of one kind if the cosine of their features passes this in a tenth of the picture.
-_RELATED = 0.5, 0.65
+_RELATED = 0.57
 
 
 def described(pictures: Tensor, side: int = _WHOLE) -> Tensor:
@@ -148,7 +148,7 @@ def matched(
         laid, alike = warp(look, g.inv, size=shape, antialias=True)[0], (1 - apart[0]).clamp(0, 1)
         translated = Palette(frame[0], laid, alike).translated(frame[0], everywhere)[None, :3]
         g = g @ track(translated, laid, mask=alike, smoothness=3, cell_size=6).inv
-    related = float(ramp(blurred(cosines, 6).quantile(0.9), *_RELATED))
+    related = bool(blurred(cosines, 6).quantile(0.9) > _RELATED)
     return g, Parts(resized(shown, shape), apart, related)
 
 

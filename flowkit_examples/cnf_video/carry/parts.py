@@ -23,8 +23,8 @@ class Parts:
     """Where the subject is in each, ``(2, 1, H, W)``."""
     apart: Tensor = field(default_factory=lambda: torch.zeros(()))
     """Where their poses differ, ``(1, 1, H, W)``."""
-    related: float = 1.0
-    """0 for subjects of two kinds, which get no repair: a rabbit is not painted over a face."""
+    related: bool = True
+    """False for subjects of two kinds, which get no repair: a rabbit is not painted over a face."""
 
 
 def figures(features: Tensor) -> Tensor:
