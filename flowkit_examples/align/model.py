@@ -123,8 +123,7 @@ class Aligner(nn.Module):
     def nearest(self, aligned: Tensor) -> Tensor:
         """Return the number of the template that each aligned series is most like."""
         templates = self.posterior.used() if self.posterior else _TEMPLATE_GAIN * self.templates
-        x = _view(self.standardize(aligned))
-        return torch.cdist(x.flatten(1), _view(templates).flatten(1)).argmin(1)
+        return _errors(_view(self.standardize(aligned)), _view(templates)).argmin(1)
 
     def standardize(self, series: Tensor) -> Tensor:
         return (series - self.centre) / self.scale
@@ -165,7 +164,8 @@ class Aligner(nn.Module):
         total = misfit + self.stiffness * roughness
         if len(templates) == 1:
             return Loss(total.mean(), misfit=misfit, roughness=roughness)
-        confusion = _confusion(warp(x, t), templates, classes)
+        logits = -3 * (_errors(warp(x, t), templates) + 1e-6).log()
+        confusion = F.cross_entropy(logits, classes, reduction="none")
         total = total + self.separation * confusion
         return Loss(total.mean(), misfit=misfit, roughness=roughness, confusion=confusion)
 
@@ -174,7 +174,9 @@ class Aligner(nn.Module):
         x = _view(x) if x.shape[2] > _VIEW else x
         motion = self._motion(x)
         if self.posterior and self.refinements:
-            return self.posterior(_view(x), motion, self._bounded, self.refinements)
+            x, templates = _view(x), _view(_TEMPLATE_GAIN * self.templates)
+            misfits = _errors(warp(x, self._warps(motion)), templates)
+            return self.posterior(x, motion, misfits, self._bounded, self.refinements)
         for _ in range(self.refinements):
             correction = self._correction(warp(x, self._warps(motion)))
             motion = (motion + correction).clamp(-_MAX_SLOPE, _MAX_SLOPE)
@@ -256,12 +258,12 @@ def _misfit(fitted: Tensor, x: Tensor, blur: float) -> Tensor:
     return gain * residual.square().mean((1, 2))
 
 
-def _confusion(aligned: Tensor, templates: Tensor, classes: Tensor) -> Tensor:
+def _errors(aligned: Tensor, templates: Tensor) -> Tensor:
+    """The mean squared distance of each series from each template."""
     distances = torch.cdist(
         aligned.flatten(1), templates.flatten(1), compute_mode="donot_use_mm_for_euclid_dist"
     )
-    errors = distances.square() / aligned[0].numel()
-    return F.cross_entropy(-3 * (errors + 1e-6).log(), classes, reduction="none")
+    return distances.square() / templates[0].numel()
 
 
 def _localizer(channels: int, outputs: int) -> nn.Sequential:

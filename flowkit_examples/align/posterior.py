@@ -15,8 +15,8 @@ Warps = Callable[[Tensor], Diffeomorphism]
 # A warp also soaks up what a template does not explain, so a channel counts as few independent
 # values. Without labels it counts as fewer, since one template may stand for several classes.
 _EVIDENCE, _LABELLED_EVIDENCE = 8, 12
-_DECISIVENESS = 32  # A template's weight falls with this power of its cost.
-_TRUST = 3.0  # The log of the odds that the network's start is the right one.
+_DECISIVENESS = 32  # A template's weight falls with this power of its cost, and of its misfit.
+_TRUST = 6.0  # The log of the odds that the network's start is the right one.
 _WHITE = 4.0  # Added to the noise's covariance, which few series cannot give exactly.
 # A further shape needs this many series, and must explain this share of their first variance.
 _SERIES_PER_SHAPE, _LEAST_GAIN, _MOST_SHAPES = 5, 0.25, 4
@@ -61,17 +61,26 @@ class Posterior(nn.Module):
     def used(self) -> Tensor:
         return self.templates[: int(self.count)]
 
-    def forward(self, x: Tensor, first: Tensor, warps: Warps, steps: int) -> Diffeomorphism:
-        """From the network's motions ``(B, M)``, return the mean warp over the likely templates."""
+    def forward(
+        self, x: Tensor, first: Tensor, misfits: Tensor, warps: Warps, steps: int
+    ) -> Diffeomorphism:
+        """Return the mean warp over the likely templates.
+
+        The network gives the ``first`` motions ``(B, M)``, and the ``misfits`` ``(B, classes)``
+        that they leave with its own templates.
+        """
+        votes = misfits.clamp(min=_TINY).log().T
+        votes = votes - votes.amin(0)
         if self.labelled:  # The network has chosen a class, maybe wrongly, so no warp is its rival.
             x, first = torch.cat([x, x]), torch.cat([first, 0 * first])
+            votes = torch.cat([votes, 0 * votes], 1)
         motion, count = first, int(self.count)
         for _ in range(steps):
             # A step is exact only for a warp that follows the network's, and not for their sum.
             aligned = warp(x, warps(motion - first) @ warps(first))
             found = [self._step(aligned, motion, k)[:2] for k in range(count)]
             motions, costs = map(torch.stack, zip(*found, strict=True))
-            scores = -_DECISIVENESS * costs[..., None].clamp(min=1e-4).log()
+            scores = -_DECISIVENESS * (costs.clamp(min=1e-4).log() + votes)[..., None]
             motion = (scores.softmax(0) * motions).sum(0)
         if not self.labelled:  # Each shape stays, on average, where it was.
             offset = (scores.softmax(0) * self.offsets[:count, None]).sum(0)
@@ -121,10 +130,15 @@ class Posterior(nn.Module):
 
 def _shapes(before: Tensor, after: Tensor) -> Tensor:
     """Cluster the aligned series. Those that differ in timing alone are by now alike."""
-    points, price = after.flatten(1), _LEAST_GAIN * (before - before.mean(0)).square().sum().item()
-    most = min(_MOST_SHAPES, max(len(points) // _SERIES_PER_SHAPE, 1), len(points.unique(dim=0)))
-    fits = [KMeans(k + 1, n_init=3, random_state=0).fit(points.numpy()) for k in range(most)]
-    best = min(fits, key=lambda clusters: clusters.inertia_ + price * clusters.n_clusters)
+    most = min(_MOST_SHAPES, max(len(after) // _SERIES_PER_SHAPE, 1), len(after.unique(dim=0)))
+    unaligned, aligned = (
+        [KMeans(k + 1, n_init=3, random_state=0).fit(x.flatten(1).numpy()) for k in range(most)]
+        for x in (before, after)
+    )
+    price = _LEAST_GAIN * unaligned[0].inertia_
+    best = min(aligned, key=lambda clusters: clusters.inertia_ + price * clusters.n_clusters)
+    # If clusters are tighter with no warps, then the warps have only hidden what differs.
+    best = next((clusters for clusters in unaligned if clusters.inertia_ < best.inertia_), best)
     return torch.from_numpy(best.labels_).long()
 
 

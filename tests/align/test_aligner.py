@@ -9,7 +9,7 @@ from sklearn.neighbors import NearestCentroid
 from flowkit_examples.align import Aligner
 from flowkit_examples.align.data import class_names, make_beats, resampled, select, summary
 from flowkit_examples.align.model import _view
-from flowkit_examples.align.posterior import _channels
+from flowkit_examples.align.posterior import _channels, _shapes
 from flowkit_examples.align.scoring import Alignment, align, align_each, score
 from flowkit_examples.data.read.series import SeriesSet
 
@@ -89,7 +89,7 @@ def test_the_posterior_mends_rough_warps_and_leaves_each_shape_where_it_was(clas
     model, first = Aligner(1, 128, classes, cautious=True), torch.zeros(20, 17)
     first[:, 0] = 1.5 * shifts + 0.3 * signs * (classes == 1)
     model.posterior.fit(x, first, groups % classes, model._bounded)
-    t = model.posterior(x, first, model._bounded, 2)
+    t = model.posterior(x, first, torch.ones(20, classes), model._bounded, 2)
     assert model.posterior.count == 2
     assert t(-shifts[:, None, None]).abs().max() < (grid[1] - grid[0]) / 2
 
@@ -105,6 +105,13 @@ def test_a_cautious_model_leaves_series_that_differ_by_noise_alone():
     cautious = moved()
     model.posterior = None
     assert cautious < moved() / 10
+
+
+def test_shapes_that_the_warps_hid_are_still_told_apart():
+    signs, noise = torch.tensor([1, -1] * 10), torch.randn(20, 1, 30)
+    ramps = signs[:, None, None] * torch.linspace(-1, 1, 30) + noise / 10
+    assert (_shapes(ramps, noise / 4) == 0).tolist() in ((signs > 0).tolist(), (signs < 0).tolist())
+    assert not _shapes(ramps, noise / 100).any()
 
 
 def test_a_copy_of_a_channel_is_no_further_evidence():
