@@ -20,6 +20,7 @@ _TRUST = 6.0  # The log of the odds that the network's start is the right one.
 _WHITE = 4.0  # Added to the noise's covariance, which few series cannot give exactly.
 # A further shape needs this many series, and must explain this share of their first variance.
 _SERIES_PER_SHAPE, _LEAST_GAIN, _MOST_SHAPES = 5, 0.25, 4
+_FAR = 4.0  # A misfit, as a multiple of the training set's variance.
 _ROUNDS = 4
 _TINY = 1e-7
 
@@ -121,6 +122,8 @@ class Posterior(nn.Module):
         curvature = self.basis @ (self.precision * (slopes.T @ slopes)) @ self.basis.T
         covariance = torch.linalg.inv(curvature + prior.diag())
         residual, bent = aligned - template, motion - self.offsets[k]
+        # A series far outside the training set's range says nothing of its warp.
+        residual = residual / (residual.square().mean((1, 2), keepdim=True) / _FAR).clamp(min=1)
         whitened = residual @ self.precision
         pull = (whitened * slopes).sum(1) @ self.basis.T - prior * bent
         change = pull @ covariance
