@@ -63,7 +63,7 @@ class Job:
             data.groups = next(iter(data.factors.values()))
         options = Train(out=out, resume=out.exists(), device=DEVICE, **self.flags)
         recipe = dataclasses.replace(options.recipe(data.kind), retoucher_steps=0)
-        if recipe.codec.name == "vectors":  # These tables are of the flow's own swaps.
+        if recipe.codec.name in ("sounds", "vectors"):  # These tables are of the flow's own swaps.
             recipe = dataclasses.replace(recipe, codec=base.Settings())
         config = ModelConfig(data.kind, data.clips.shape, int(data.lengths.max()), recipe)
         folder, codec = _codec(self.data, config)

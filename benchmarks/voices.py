@@ -3,6 +3,7 @@
 Run ``python -m benchmarks.voices [ravdess] [digits] [minute]`` with ``FLOWKIT_DATA`` set.
 """
 
+import functools
 import itertools
 import os
 import sys
@@ -80,11 +81,17 @@ def written(name: str, swap: Any, cases: list[Trial], change: Callable = Path) -
     return [folder / f"{index}.wav" for index in range(len(cases))]
 
 
-def flowkit(look: list[Path], motion: Path, out: Path) -> None:
-    cnf_video.swap(look, motion, out=out, overwrite=True)
+def flowkit(look: list[Path], motion: Path, out: Path, model: Any = None) -> None:
+    cnf_video.swap(look, motion, model=model, out=out, overwrite=True)
 
 
-WAYS = {"real speech": None, "exchanging mean spectra": mean_spectra, "**flowkit**": flowkit}
+def ways(name: str, others: list[Path]) -> dict[str, Any]:
+    """The swaps to compare. A swap uses no part that takes steps, so the run takes few."""
+    if not ((run := RUNS / f"{name}-run") / "metrics.json").exists():
+        cnf_video.train(others, run, resume=run.exists(), steps=2)
+    trained = functools.partial(flowkit, model=cnf_video.load(run))
+    naive = {"real speech": None, "exchanging mean spectra": mean_spectra}
+    return naive | {"no training": flowkit, "trained": trained}
 
 
 def voices(paths: list[Path], cases: list[Trial], people: People) -> dict[str, float]:
@@ -130,8 +137,12 @@ def code_errors(people: People) -> dict[str, float]:
     return {"f": rates[0], "λ": rates[1]}
 
 
-def _actors() -> People:
-    return {f"{n:02}": sorted(DATA.glob(f"ravdess/actor{n:02}_*.flac")) for n in range(17, 25)}
+def _actors(numbers: range = range(17, 25)) -> People:
+    return {f"{n:02}": sorted(DATA.glob(f"ravdess/actor{n:02}_*.flac")) for n in numbers}
+
+
+def _ravdess_ways() -> dict[str, Any]:
+    return ways("ravdess", [*itertools.chain(*_actors(range(1, 17)).values())])
 
 
 def _sentence(path: Path) -> str:
@@ -144,14 +155,14 @@ def ravdess() -> None:
     new = _actors()
     cases = trials(new, 2, lambda a, b: _sentence(a) != _sentence(b))
     wanted, rows = [judges.pitch(case.look) for case in cases], {}
-    for name, swap in WAYS.items():
-        paths = written(name.strip("*"), swap, cases) if swap else [case.motion for case in cases]
+    for name, swap in _ravdess_ways().items():
+        paths = written(name, swap, cases) if swap else [case.motion for case in cases]
         sounds, said = [*map(judges.samples, paths)], [_sentence(case.motion) for case in cases]
         off = np.abs(np.subtract([judges.pitch([path]) for path in paths], wanted))
         row = voices(paths, cases, new) | {"words": judges.words(sounds, said)}
         rows[name] = row | {"pitch": float(np.median(off))}
-        if swap is flowkit:
-            noisy = written("in a room", swap, cases, in_a_room)
+        if "train" in name:
+            noisy = written(f"{name}, in a room", swap, cases, in_a_room)
             rows[name]["room"] = voices(noisy, cases, new)["look"]
         print(name, rows[name], flush=True)
     pages.store("voices/ravdess", {"swaps": len(cases)}, {"swaps": rows, "codes": code_errors(new)})
@@ -166,14 +177,12 @@ def digits() -> None:
             _, who, take = Path(name).stem.split("_")
             if int(take) < 5:
                 people.setdefault(who, []).append(Path(archive.extract(name, RUNS)))
-    cases = trials({who: people[who] for who in ("theo", "yweweler")}, 40, Path.__ne__)
+    new = {who: people[who] for who in ("theo", "yweweler")}
+    cases = trials(new, 40, Path.__ne__)
     known, rows = {who: own[::2] for who, own in people.items()}, {}
-    for name, swap in WAYS.items():
-        paths = (
-            written(f"digits, {name.strip('*')}", swap, cases)
-            if swap
-            else [case.motion for case in cases]
-        )
+    others = [path for who, own in people.items() if who not in new for path in own]
+    for name, swap in ways("digits", others).items():
+        paths = written(f"digits, {name}", swap, cases) if swap else [case.motion for case in cases]
         right = judges.digits([*map(judges.samples, paths)]) == [
             int(c.motion.name[0]) for c in cases
         ]
@@ -190,14 +199,16 @@ def minute() -> None:
     parts = [signal.resample_poly(soundfile.read(path)[0], 441, 160) for path in actors["17"]]
     RUNS.mkdir(parents=True, exist_ok=True)
     soundfile.write(source, np.concatenate(parts), 44100)
+    swap = _ravdess_ways()["trained"]
     began = time.perf_counter(), time.process_time()
-    flowkit(actors["18"][::7], source, out)
+    swap(actors["18"][::7], source, out)
     spent = time.perf_counter() - began[0], time.process_time() - began[1]
     ends = np.cumsum([*map(len, parts)]) * judges.RATE // 44100
     print(f"{ends[-1] / judges.RATE:.0f} s of speech in {spent[0]:.1f} s, {spent[1]:.1f} s of CPU")
-    for path in source, out:
-        sentences = np.split(judges.samples(path), ends[:-1])
-        print(path.name, "words", judges.words(sentences, [*map(_sentence, actors["17"])]))
+    said, rows = [*map(_sentence, actors["17"])], {}
+    for name, path in ("the source", source), ("trained", out):
+        rows[name] = {"words": judges.words(np.split(judges.samples(path), ends[:-1]), said)}
+    pages.store("voices/minute", {"sentences": len(said)}, rows)
 
 
 def tables() -> pages.Tables:

@@ -9,6 +9,7 @@ from flowkit_examples.cnf_video.codecs import (
     CodecSettings,
     autoencoder,
     base,
+    sounds,
     spectrum,
     vectors,
 )
@@ -66,7 +67,7 @@ _RECORDED = Recipe(codec=base.Settings(), model=contrastive.Settings(), most_ste
 PRESETS: dict[Preset, dict[Kind, Recipe]] = {
     "recordings": {
         "video": replace(_RECORDED, codec=autoencoder.Settings(augment=True), retoucher_steps=1200),
-        "audio": _RECORDED,
+        "audio": replace(_RECORDED, codec=sounds.Settings()),
         "vectors": replace(_RECORDED, codec=vectors.Settings()),
     },
     # In drawn clips every frame shows the whole look, and a shape's motion is mostly its place.

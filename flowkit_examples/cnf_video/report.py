@@ -46,7 +46,7 @@ def add_pictures(report: Report, model: VideoModel, data: Dataset, scores: dict[
             _carried(viewer, data, clips),
         )
     if data.kind == "audio":
-        add_players(report, data)
+        add_players(report, model, data)
     if data.axes:
         caption = "The swaps below as points, seen along their last axis if they have three."
         few = data.batch(clips[:4], 200)

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from flowkit.flows import frame_mask
 from flowkit_examples.cnf_video import export
 from flowkit_examples.cnf_video.codecs import vectors, vocoder, voice
+from flowkit_examples.cnf_video.codecs.sounds import SoundCodec
 from flowkit_examples.cnf_video.data import Batch, axes_of
 from flowkit_examples.cnf_video.model import VideoModel
 from flowkit_examples.cnf_video.recipe import MAX_WIDTH
@@ -56,18 +57,21 @@ def motions_in(motion: Any, kind: Kind, tables: TableFlags) -> tuple[list[Path],
     return [root / name for name in names if found.path.is_dir()], ending
 
 
-def swap_sounds(look: Any, motions: list, outs: list[Path], frames: int | None = None) -> Tensor:
+def swap_sounds(
+    look: Any, motions: list, model: VideoModel | None, outs: list[Path], frames: int | None = None
+) -> Tensor:
     """Say each motion's words in the look's voice. Write them to ``outs``, and return the last."""
     heard = (voice.voice_of(vocoder.analyse(*sound)) for sound in _sounds(look))
     if not (voices := [part for part in heard if part.voiced.any()]):
         raise _no_speech("the look")
-    pooled = voice.pooled(voices)
+    pooled, codec = voice.pooled(voices), model and model.codec
+    said = codec.said if isinstance(codec, SoundCodec) and codec.used.all() else None
     for index, motion in enumerate(tqdm(motions, "swap", unit=" files", delay=2, leave=False)):
         samples, rate = _sound(motion)
         speech = vocoder.analyse(samples[: frames and round(frames * _FRAME_SECONDS * rate)], rate)
         if not voice.voice_of(speech).voiced.any():
             raise _no_speech(str(motion) if isinstance(motion, Path) else "the motion")
-        samples = voice.swap_voice(pooled, speech)
+        samples = voice.swap_voice(pooled, speech, said)
         samples /= max(np.abs(samples).max(), 1.0)
         if outs:
             export.write_sound(outs[index], samples, rate)

@@ -75,7 +75,7 @@ def swap(
         for target in paths:
             files.check_output(target, overwrite, signals.SUFFIXES[kind], inputs)
         if kind == "audio":
-            results = signals.swap_sounds(look, sources or [motion], paths, frames)
+            results = signals.swap_sounds(look, sources or [motion], model, paths, frames)
         else:
             read = signals.VectorReader(layout, tables)
             results = signals.swap_vectors(look, sources or [motion], model, paths, frames, read)

@@ -9,7 +9,8 @@ import soundfile
 import torch
 
 from flowkit_examples import cnf_video
-from flowkit_examples.cnf_video.codecs import vocoder
+from flowkit_examples.cnf_video.codecs import vocoder, voice
+from flowkit_examples.cnf_video.codecs.sounds import SoundCodec
 from flowkit_examples.cnf_video.scoring.tables import score_tables
 from flowkit_examples.errors import InputError
 from tests.cnf_video.clips import command
@@ -18,10 +19,10 @@ BRIEF = {"hidden": 16, "static": 2, "steps": 4, "batch_size": 4}
 VOWELS = np.array([(700, 1200, 2500), (300, 2200, 2900), (450, 850, 2400), (500, 1750, 2500)])
 
 
-def speech(pitch, size=1.0, rate=16000, vowels=(0, 1, 2, 3)):
+def speech(pitch, size=1.0, rate=16000, vowels=(0, 1, 2, 3), table=VOWELS):
     """Vowels of 0.3 s with pauses of 0.1 s: pulses through three resonances."""
     parts = []
-    for formants in size * VOWELS[list(vowels)]:
+    for formants in size * table[list(vowels)]:
         cycles = np.arange(int(0.3 * rate)) * pitch / rate
         x = np.cos(2 * np.pi * np.arange(1, 3900 // pitch)[:, None] * cycles).sum(0)
         for formant in formants:
@@ -65,12 +66,20 @@ def test_the_analysis_finds_the_pitch_and_gives_the_vowels_back(pitch, rate):
 
 @pytest.mark.parametrize("rate", [8000, 44100])
 def test_a_swap_has_the_looks_pitch_and_formants_and_the_motions_words_and_rate(tmp_path, rate):
-    motion, ideal = speech(110, rate=rate), speech(200, 1.18, rate)[0]
+    motion = speech(110, rate=rate)
     out = cnf_video.swap(speech(200, 1.18, vowels=(3, 1, 0, 2)), motion, out=tmp_path / "a.wav")
     with soundfile.SoundFile(out) as file:
-        assert (file.samplerate, file.frames) == (rate, len(ideal)) and "Generated" in file.comment
+        assert (file.samplerate, file.frames) == (
+            rate,
+            len(motion[0]),
+        ) and "Generated" in file.comment
         swap = file.read()
     assert swap.std() == pytest.approx(motion[0].std(), rel=0.25)
+    assert_in_the_looks_voice(swap, motion)
+
+
+def assert_in_the_looks_voice(swap, motion):
+    ideal, rate = speech(200, 1.18, motion[1])
     wanted, own = (
         [spectrum(vowel(x, rate, i), rate) for i in range(4)] for x in (ideal, motion[0])
     )
@@ -125,15 +134,37 @@ def test_what_is_no_speech_is_refused(motion, message):
         cnf_video.swap(speech(120, vowels=[0]), motion)
 
 
-def test_a_run_of_speech_has_players_and_swaps_as_well_as_no_run(tmp_path):
+def test_a_run_of_speech_has_players_and_swaps_new_voices_at_any_rate(tmp_path):
     (data := tmp_path / "data").mkdir()
     for n in range(4):
-        soundfile.write(data / f"{n}.wav", *speech(100 + 25 * n, vowels=[n]))
+        soundfile.write(data / f"{n}.wav", *speech(100 + 25 * n, 1 + n / 30, 11025))
     model = cnf_video.train(data, tmp_path / "run", **BRIEF)
     assert (tmp_path / "run" / "report.html").read_text().count("<audio controls") == 6
-    assert soundfile.info(tmp_path / "run" / "swap-1.wav").frames == 6400
-    pair = speech(200, 1.1), speech(110)
-    assert torch.equal(cnf_video.swap(*pair, model=model), cnf_video.swap(*pair))
+    assert soundfile.info(tmp_path / "run" / "swap-1.wav").duration == pytest.approx(1.6, abs=0.02)
+    for rate in 8000, 16000:
+        pair = speech(200, 1.18, vowels=(3, 1, 0, 2)), speech(110, rate=rate)
+        swap = cnf_video.swap(*pair, model=model)
+        assert (swap - cnf_video.swap(*pair)).std() > 0.05 * swap.std()
+        assert_in_the_looks_voice(swap, pair[1])
+
+
+def test_learned_sounds_give_a_vowel_the_looks_accent_and_know_which_words_are_strange():
+    def heard(*args, **how):
+        return voice.voice_of(vocoder.analyse(*speech(*args, **how)))
+
+    codec, others = SoundCodec(40), [heard(100 + 12 * n, 0.95 + n / 40) for n in range(8)]
+    codec.learn(others, torch.Generator().manual_seed(0))
+    accent = VOWELS.copy()
+    accent[1, 2] = 3400
+    look, motion = heard(130, table=accent), vocoder.analyse(*speech(130))
+    wanted = spectrum(vowel(*speech(130, table=accent), 1), 16000)
+    untrained, trained = (
+        np.linalg.norm(spectrum(vowel(swap, 16000, 1), 16000) - wanted)
+        for swap in (voice.swap_voice(look, motion, said) for said in (None, codec.said))
+    )
+    assert trained < untrained
+    known, strange = (codec.said(v, 5)[1] for v in (look, heard(130, table=VOWELS * 1.5)))
+    assert known < strange
 
 
 def arm(bones, seed, frames=60):

@@ -9,9 +9,14 @@ from typing import Annotated
 
 import pydantic
 
-from flowkit_examples.cnf_video.codecs import autoencoder, base, centroid, spectrum, vectors
+from flowkit_examples.cnf_video.codecs import autoencoder, base, centroid, sounds, spectrum, vectors
 
 CodecSettings = Annotated[
-    base.Settings | autoencoder.Settings | centroid.Settings | spectrum.Settings | vectors.Settings,
+    base.Settings
+    | autoencoder.Settings
+    | centroid.Settings
+    | sounds.Settings
+    | spectrum.Settings
+    | vectors.Settings,
     pydantic.Field(discriminator="name"),
 ]
