@@ -19,7 +19,7 @@ from flowkit.spatial._sampling import resized, sample
 
 # The coarsest level's longer side, the pixels that are refined at once, and the finest mesh.
 _TOP, _TOGETHER, _MOST_CELLS = 16, 2**19, 2**14
-_FIRST_STEPS, _STEPS, _SOLVER_STEPS, _FITTING_STEPS = 3, 2, 8, 2
+_FIRST_STEPS, _STEPS, _SOLVER_STEPS, _FITTING_STEPS = 2, 2, 8, 2
 # Variances in a level's pixels²: of the blur against noise, and of what is put down to lighting.
 _BLUR, _LIGHTING = 0.3, 6.0
 # A difference, in the reference's standard deviations, above which a pixel soon stops counting.

@@ -132,7 +132,7 @@ def _carried(
             yield ends, (moving := torch.cat(part)), carrier.follow(moving)
 
     for ends, moving, followed in _ahead(parts()):
-        drawn = carrier.draw(*followed)
+        drawn = carrier.draw(followed)
         if not bare:
             shape = look.shape[2], round(moving.shape[3] * look.shape[2] / moving.shape[2])
             panels = look.expand_as(drawn), drawn, resized(moving, shape)

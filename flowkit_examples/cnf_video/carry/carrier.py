@@ -1,5 +1,7 @@
 """Carrying the motion of one subject over to the pixels of another."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,22 @@ from flowkit_examples.cnf_video.carry.repair import (
 )
 from flowkit_examples.cnf_video.carry.retoucher import Retoucher
 from flowkit_examples.cnf_video.data import Batch, spread, unpadded
+
+_COARSE = 48  # The side at which the margin is found.
+
+
+class Sketch(NamedTuple):
+    """A frame at the reference's size: how the look moves, and its rough repair."""
+
+    shifts: Tensor
+    patch: Patch
+    seen: tuple[Tensor, Tensor, Tensor]
+    """The frame, and the reference and the look as warped to it."""
+    figure: Tensor
+    """0 where the paint shows the background."""
+    shaded: Tensor
+    covered: Tensor
+    """Where the patch's gain may act, and its cover."""
 
 
 class Carrier:
@@ -65,45 +83,48 @@ class Carrier:
             self.look = self._drawn(0 * self.there, Patch(0 * apart, apart, paint), figure)
         misfit = ramp(blurred((paint - laid).norm(dim=1, keepdim=True), 1.5), 0.08, 0.2)
         inner = self.followed * figure * ramp(blurred(theirs.maximum(apart), 3), 0.6, 0.9)
-        self.layers = torch.cat([self.reference, laid, self.there, inner, misfit], 1)
+        self.layers = torch.cat([self.reference, laid, self.there, self.subject, inner, misfit], 1)
 
     def __call__(self, frames: Tensor) -> Tensor:
-        return self.draw(*self.follow(frames))
+        return self.draw(self.follow(frames))
 
-    @torch.no_grad()
-    def follow(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """The next frames at the reference's size, and where in it their pixels came from."""
+    @torch.inference_mode()
+    def follow(self, frames: Tensor) -> list[Sketch]:
+        """Track the next frames, and sketch each. That is about half of the work."""
         frames = resized(cut(frames, self.window), self.reference.shape[2:])
         sources, self.before = sources_in(self.reference, frames, self.before, self.followed)
-        return frames, sources
-
-    @torch.no_grad()
-    def draw(self, frames: Tensor, sources: Tensor) -> Tensor:
-        drawn = torch.cat(list(map(self._frame, frames.split(1), sources.split(1))))
-        return drawn.mean(1, keepdim=True).repeat(1, self.channels, 1, 1) if self.grey else drawn
-
-    def _frame(self, frame: Tensor, sources: Tensor) -> Tensor:
         # The background stays, but for a margin around where the subject is and where it was.
-        subject = read_at(self.subject, sources)
-        margin = (2 * blurred(subject.maximum(self.subject), 12)).clamp(max=1)
-        moved = read_at(self.layers, grid(frame.shape[2:]).lerp(sources, margin))
-        reference, look, there, inner, misfit = moved.split([3, 3, 2, 1, 1], 1)
-        # The warp drags that margin along, which is nothing to repair.
-        dragged, still = (
-            (frame - x).abs().sum(1, keepdim=True) for x in (reference, self.reference)
+        was = shrunk(self.subject, _COARSE)
+        margin = 2 * blurred(read_at(was, shrunk(sources, _COARSE)).maximum(was), 12)
+        sources = grid(frames.shape[2:]).lerp(
+            sources, resized(margin.clamp(max=1), frames.shape[2:])
         )
+        return list(map(self._sketch, frames.split(1), sources.split(1)))
+
+    def _sketch(self, frame: Tensor, sources: Tensor) -> Sketch:
+        moved = read_at(self.layers, sources)
+        reference, look, there, subject, inner, misfit = moved.split([3, 3, 2, 1, 1, 1], 1)
+        # The warp drags the margin along, which is nothing to repair.
+        dragged, still = ((frame - x).abs().sum(1, True) for x in (reference, self.reference))
         reference = reference.lerp(self.reference, (still < dragged) * (1 - inner))
         patch, figure = rough_patch(frame, reference, look, [self.palette], misfit)
-        if self.retoucher:
-            patch = self.retoucher(patch, frame, reference, look)
         # An arm may reach out before a calm background. In a restless one it is not to be found.
-        trust = self.related * (1 if self.calm else inner)
-        cover = trust * patch.cover * subject.maximum(figure)
-        patch = Patch(self.related * inner * patch.gain, cover, sharpened(patch.paint, frame))
-        return self._drawn(there - self.there, patch, figure)
+        covered = self.related * (subject.maximum(figure) if self.calm else inner)
+        seen = frame, reference, look
+        return Sketch(there - self.there, patch, seen, figure, self.related * inner, covered)
+
+    @torch.inference_mode()
+    def draw(self, sketches: list[Sketch]) -> Tensor:
+        frames = []
+        for shifts, patch, seen, figure, shaded, covered in sketches:
+            gain, cover, paint = self.retoucher(patch, *seen) if self.retoucher else patch
+            patch = Patch(shaded * gain, covered * cover, sharpened(paint, seen[0]))
+            frames.append(self._drawn(shifts, patch, figure))
+        drawn = torch.cat(frames)
+        return drawn.mean(1, keepdim=True).repeat(1, self.channels, 1, 1) if self.grey else drawn
 
     def _drawn(self, shifts: Tensor, patch: Patch, figure: Tensor) -> Tensor:
-        """The look, moved and repaired. ``figure`` is 0 where the paint shows the background."""
+        """The look at its own size, moved and repaired."""
         gain, cover, paint = patch
         change = torch.cat([shifts, gain, cover, cover * (1 - figure), paint], 1)
         change, paint = read_at(change, self.back).split([5, 3], 1)
@@ -119,5 +140,5 @@ def carried(looks: Batch, motions: Batch, *retouchers: Retoucher | None) -> list
         pairing = Pairing.of(motion[spread(len(motion), 4)], list(look[spread(len(look), 4), None]))
         followed = (carrier := Carrier(pairing)).follow(motion)
         for result, carrier.retoucher in zip(results, retouchers, strict=True):
-            result[row, : len(motion)] = carrier.draw(*followed)
+            result[row, : len(motion)] = carrier.draw(followed)
     return results

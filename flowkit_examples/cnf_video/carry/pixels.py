@@ -47,6 +47,7 @@ def ramp(x: Tensor, zero: float, one: float) -> Tensor:
 
 
 @functools.lru_cache(16)
+@torch.inference_mode(False)
 def grid(shape: tuple[int, ...]) -> Tensor:
     """Each pixel's (x, y), as ``(1, 2, H, W)``. It is shared, so leave it unchanged."""
     return torch.stack(
@@ -90,6 +91,7 @@ def blurred(pictures: Tensor, spread: float, least: float = 0) -> Tensor:
 
 
 @functools.lru_cache(32)
+@torch.inference_mode(False)
 def _blur(count: int, spread: float) -> Tensor:
     offsets = torch.arange(count)[:, None] - torch.arange(count)
     weights = (-0.5 * (offsets / spread) ** 2).softmax(1)
