@@ -78,11 +78,11 @@ class Windows:
         score, values = map(sum, zip(*parts, strict=True))
         if not values:
             raise ValueError("expected values to hold out, got none; cut off the unobserved end")
-        loss = -score / values
+        loss = float(-score / values)
         if horizon:  # The same noise each time, so that it hardly sways a comparison.
             same = torch.Generator().manual_seed(0)
-            loss = loss + self._forecasts(self.cuts, self.ends, 6 * _FORECASTS, horizon, same)
-        return float(loss)
+            loss += float(self._forecasts(self.cuts, self.ends, 6 * _FORECASTS, horizon, same))
+        return loss
 
     def _score(
         self, rows: Tensor, starts: Tensor, firsts: Tensor, ends: Tensor
