@@ -51,8 +51,8 @@ class Aligner(nn.Module):
             compose, so the series is resampled once. Training uses one pass.
         refinements: The Gauss-Newton steps towards the nearest template with which each pass
             ends. They need no training, so they mend what a network of few series gets wrong.
-        cautious: Make the refinements those of a `Posterior`, which keeps only as much of a warp
-            as the series asks for. It learns in ``calibrate``, after the network's training.
+        cautious: With one class, refine so as to keep only as much of a warp as the series asks
+            for. That is learned in ``calibrate``, after the network's training.
         misfit: With ``"variance"``, the first term is :math:`d_y`, as in the paper of 2019.
 
     Attributes:
@@ -97,7 +97,7 @@ class Aligner(nn.Module):
         self.register_buffer("centre", torch.zeros(channels, 1))
         self.register_buffer("scale", torch.ones(channels, 1))
         self.register_buffer("centroids", torch.zeros(2, classes, channels, length))
-        self.posterior = Posterior(classes, channels, *self._unit_motions()) if cautious else None
+        self.posterior = Posterior(channels, *self._unit_motions()) if cautious else None
 
     @torch.no_grad()
     def initialize(self, series: Tensor) -> None:
@@ -111,14 +111,12 @@ class Aligner(nn.Module):
         self.templates.copy_(self.standardize(series.mean(0)) / _TEMPLATE_GAIN)
 
     @torch.no_grad()
-    def calibrate(self, series: Tensor, classes: Tensor) -> None:
-        """Fit a cautious model's refinement to a sample of each class's training series."""
+    def calibrate(self, series: Tensor) -> None:
+        """Fit a cautious model's refinement to a sample of the training series."""
         if self.posterior:
             rows = torch.randperm(len(series), generator=torch.Generator().manual_seed(0))
-            most = math.ceil(_CALIBRATING_SERIES / self.classes) + 1
-            rows = torch.cat([rows[classes[rows] == k][:most] for k in range(self.classes)])
-            x = _view(self.standardize(series[rows]))
-            self.posterior.fit(x, self._motion(x), classes[rows], self._bounded)
+            x = _view(self.standardize(series[rows[:_CALIBRATING_SERIES]]))
+            self.posterior.fit(x, self._motion(x), self._bounded)
 
     def nearest(self, aligned: Tensor) -> Tensor:
         """Return the number of the template that each aligned series is most like."""
@@ -174,9 +172,7 @@ class Aligner(nn.Module):
         x = _view(x) if x.shape[2] > _VIEW else x
         motion = self._motion(x)
         if self.posterior and self.refinements:
-            x, templates = _view(x), _view(_TEMPLATE_GAIN * self.templates)
-            misfits = _errors(warp(x, self._warps(motion)), templates)
-            return self.posterior(x, motion, misfits, self._bounded, self.refinements)
+            return self.posterior(_view(x), motion, self._bounded, self.refinements)
         for _ in range(self.refinements):
             correction = self._correction(warp(x, self._warps(motion)))
             motion = (motion + correction).clamp(-_MAX_SLOPE, _MAX_SLOPE)

@@ -12,11 +12,8 @@ from flowkit.spatial import Diffeomorphism, warp
 Warps = Callable[[Tensor], Diffeomorphism]
 """From motions ``(B, M)`` to their warps."""
 
-# A warp also soaks up what a template does not explain, so a channel counts as few independent
-# values. Without labels it counts as fewer, since one template may stand for several classes.
-_EVIDENCE, _LABELLED_EVIDENCE = 8, 12
-_DECISIVENESS = 32  # A template's weight falls with this power of its cost, and of its misfit.
-_TRUST = 6.0  # The log of the odds that the network's start is the right one.
+_EVIDENCE = 8  # A warp also soaks up differences of shape, so a channel counts as this few values.
+_DECISIVENESS = 32  # A template's weight falls with this power of its cost.
 _WHITE = 4.0  # Added to the noise's covariance, which few series cannot give exactly.
 # A further shape needs this many series, and must explain this share of their first variance.
 _SERIES_PER_SHAPE, _LEAST_GAIN, _MOST_SHAPES = 5, 0.25, 4
@@ -26,14 +23,13 @@ _TINY = 1e-7
 
 
 class Posterior(nn.Module):
-    """Series as templates, each warped by a Gaussian motion and overlaid with stationary noise.
+    """Series as a few templates, each warped by a Gaussian motion, plus stationary noise.
 
     The network is trained with a low cost of stretching, or it would not find large warps. It
     then also bends away differences of shape. Here that cost is what the spreads of the motions
     and of the noise imply, and is learned from the series, by empirical Bayes.
 
     Args:
-        classes: Each has a template. With one class, each distinct shape has.
         channels: Those of a series.
         basis: The velocity at each step for each unit motion, ``(M, L)``.
         roughness: That of each unit motion, ``(M,)``.
@@ -47,14 +43,13 @@ class Posterior(nn.Module):
     stiffness: Tensor
     count: Tensor
 
-    def __init__(self, classes: int, channels: int, basis: Tensor, roughness: Tensor) -> None:
+    def __init__(self, channels: int, basis: Tensor, roughness: Tensor) -> None:
         super().__init__()
-        most, (motions, steps) = classes if classes > 1 else _MOST_SHAPES, basis.shape
-        self.labelled = classes > 1
+        motions, steps = basis.shape
         self.register_buffer("basis", basis, persistent=False)
         self.register_buffer("roughness", roughness, persistent=False)
-        self.register_buffer("templates", torch.zeros(most, channels, steps))
-        self.register_buffer("offsets", torch.zeros(most, motions))
+        self.register_buffer("templates", torch.zeros(_MOST_SHAPES, channels, steps))
+        self.register_buffer("offsets", torch.zeros(_MOST_SHAPES, motions))
         self.register_buffer("precision", torch.eye(steps))
         self.register_buffer("stiffness", torch.ones(()))
         self.register_buffer("count", torch.tensor(1))
@@ -62,40 +57,24 @@ class Posterior(nn.Module):
     def used(self) -> Tensor:
         return self.templates[: int(self.count)]
 
-    def forward(
-        self, x: Tensor, first: Tensor, misfits: Tensor, warps: Warps, steps: int
-    ) -> Diffeomorphism:
-        """Return the mean warp over the likely templates.
-
-        The network gives the ``first`` motions ``(B, M)``, and the ``misfits`` ``(B, classes)``
-        that they leave with its own templates.
-        """
-        votes = misfits.clamp(min=_TINY).log().T
-        votes = votes - votes.amin(0)
-        if self.labelled:  # The network has chosen a class, maybe wrongly, so no warp is its rival.
-            x, first = torch.cat([x, x]), torch.cat([first, 0 * first])
-            votes = torch.cat([votes, 0 * votes], 1)
+    def forward(self, x: Tensor, first: Tensor, warps: Warps, steps: int) -> Diffeomorphism:
+        """From the network's motions ``(B, M)``, return the mean warp over the likely templates."""
         motion, count = first, int(self.count)
         for _ in range(steps):
             # A step is exact only for a warp that follows the network's, and not for their sum.
             aligned = warp(x, warps(motion - first) @ warps(first))
             found = [self._step(aligned, motion, k)[:2] for k in range(count)]
             motions, costs = map(torch.stack, zip(*found, strict=True))
-            scores = -_DECISIVENESS * (costs.clamp(min=1e-4).log() + votes)[..., None]
-            motion = (scores.softmax(0) * motions).sum(0)
-        if not self.labelled:  # Each shape stays, on average, where it was.
-            offset = (scores.softmax(0) * self.offsets[:count, None]).sum(0)
-            return warps(-offset) @ warps(motion - first) @ warps(first)
-        # A class keeps its offset, by which the network sets it apart from the others.
-        network, rival = scores.logsumexp(0).chunk(2)
-        doubt = (rival - network - _TRUST).sigmoid()
-        first, motion = (m[: len(doubt)].lerp(m[len(doubt) :], doubt) for m in (first, motion))
-        return warps(motion - first) @ warps(first)
+            weights = (-_DECISIVENESS * costs[..., None].clamp(min=1e-4).log()).softmax(0)
+            motion = (weights * motions).sum(0)
+        # Each shape stays, on average, where it was.
+        offset = (weights * self.offsets[:count, None]).sum(0)
+        return warps(-offset) @ warps(motion - first) @ warps(first)
 
     @torch.no_grad()
-    def fit(self, x: Tensor, first: Tensor, classes: Tensor, warps: Warps) -> None:
+    def fit(self, x: Tensor, first: Tensor, warps: Warps) -> None:
         """Learn from series ``(N, C, L)`` and the network's motions for them."""
-        groups = classes if self.labelled else _shapes(x, warp(x, warps(first)))
+        groups = _shapes(x, warp(x, warps(first)))
         members = [groups == k for k in range(int(groups.max()) + 1)]
         self.count.fill_(len(members))
         self.offsets[: len(members)] = torch.stack([first[rows].mean(0) for rows in members])
@@ -105,7 +84,7 @@ class Posterior(nn.Module):
             self.used().copy_(torch.stack([aligned[rows].mean(0) for rows in members]))
             residuals = aligned - self.templates[groups]
             self.precision.copy_(_precision(residuals))
-            evidence = (_LABELLED_EVIDENCE if self.labelled else _EVIDENCE) * _channels(residuals)
+            evidence = _EVIDENCE * _channels(residuals)
             # MacKay's update: a motion's spread counts only in the directions that the data fix.
             spread = ((motion - self.offsets[groups]).square() @ self.roughness).mean()
             self.stiffness.copy_((free.mean() + _TINY) / (evidence * (spread + _TINY)))

@@ -67,8 +67,8 @@ class Train(TrainOptions):
     """A table of names and train, validation or test; by default --held-out decides."""
     held_out: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
     """The share of the series that a hash of their names keeps for the scores."""
-    preset: Literal["cautious", "refined", "plain", "paper"] = "cautious"
-    """A named recipe. The flags below override it."""
+    preset: Literal["cautious", "refined", "plain", "paper"] | None = None
+    """By default refined with labels, and cautious without. The flags below override it."""
     cells: Annotated[int, pydantic.Field(ge=2, le=256)] | None = None
     """The pieces of a warp. More give finer warps."""
     fixed_ends: bool = False

@@ -11,6 +11,7 @@ from flowkit_examples.align.model import Aligner
 from flowkit_examples.align.recipe import PRESETS, Recipe, Train
 from flowkit_examples.align.report import add_pictures, score_tables
 from flowkit_examples.align.scoring import align, all_scores
+from flowkit_examples.errors import InputError
 from flowkit_examples.training.driver import Application
 from flowkit_examples.training.folder import RunFolder
 from flowkit_examples.training.loop import Stage, fit
@@ -51,7 +52,13 @@ def load(run_folder: str | Path) -> Aligner:
 
 def _configure(run: Run[Train], data: Data) -> Recipe:
     channels, classes = len(data.series.values[0]), max(len(class_names(data.series)), 1)
-    recipe = overridden(PRESETS[run.options.preset], run.options)
+    preset = run.options.preset or ("refined" if classes > 1 else "cautious")
+    recipe = overridden(PRESETS[preset], run.options)
+    if recipe.model.cautious and classes > 1:
+        raise InputError(
+            f"expected no labels with --preset cautious, got {classes} classes; leave the preset "
+            "out, or pass --label-column none"
+        )
     model = replace(recipe.model, channels=channels, length=data.length, classes=classes)
     return replace(recipe, model=overridden(model, run.options))
 
@@ -67,7 +74,7 @@ def _fit(run: Run[Train], model: Aligner, data: Data) -> None:
     stage = Stage("model", *pace, max_gradient_norm=1.0, validation=validation)
     model.initialize(values[rows])
     fit(model, lambda at, _: (values[rows[at]], classes[rows[at]]), len(rows), stage, run)
-    model.cpu().calibrate(values[rows], classes[rows])
+    model.cpu().calibrate(values[rows])
     model.centroids.copy_(torch.from_numpy(align(model, series).means()))
 
 

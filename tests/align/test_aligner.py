@@ -67,12 +67,12 @@ def test_refinements_find_a_known_warp_of_the_nearest_template(fixed_ends):
     torch.testing.assert_close(t(grid[:, None])[..., 0], clock.expand(2, -1), atol=3e-3, rtol=0)
 
 
-def calibrated(series, classes):
+def calibrated(series):
     """Its network is random, and so bends every series for no reason."""
-    model = Aligner(*series.shape[1:], int(classes.max()) + 1, refinements=3, cautious=True)
+    model = Aligner(*series.shape[1:], refinements=3, cautious=True)
     torch.nn.init.normal_(model.localizer[-1].weight, std=0.03)
     model.initialize(series)
-    model.calibrate(series, classes)
+    model.calibrate(series)
     return model.requires_grad_(False)
 
 
@@ -80,16 +80,15 @@ def smooth_noise(*shape):
     return torch.from_numpy(gaussian_filter1d(torch.randn(shape).numpy(), 4, mode="wrap")) * 3
 
 
-@pytest.mark.parametrize("classes", [1, 2])
-def test_the_posterior_mends_rough_warps_and_leaves_each_shape_where_it_was(classes):
-    """The first motions shift by a quarter too little, and without labels they part the shapes."""
+def test_the_posterior_mends_rough_warps_and_leaves_each_shape_where_it_was():
+    """The first motions shift by a quarter too little, and they part the shapes."""
     grid, groups = torch.linspace(-1, 1, 128), torch.arange(20) % 2
     shifts, signs = torch.linspace(-0.2, 0.2, 10).repeat_interleave(2), 2 * groups - 1
     x = (signs[:, None] * torch.exp(-(((grid + shifts[:, None]) / 0.1) ** 2)))[:, None]
-    model, first = Aligner(1, 128, classes, cautious=True), torch.zeros(20, 17)
-    first[:, 0] = 1.5 * shifts + 0.3 * signs * (classes == 1)
-    model.posterior.fit(x, first, groups % classes, model._bounded)
-    t = model.posterior(x, first, torch.ones(20, classes), model._bounded, 2)
+    model, first = Aligner(1, 128, cautious=True), torch.zeros(20, 17)
+    first[:, 0] = 1.5 * shifts + 0.3 * signs
+    model.posterior.fit(x, first, model._bounded)
+    t = model.posterior(x, first, model._bounded, 2)
     assert model.posterior.count == 2
     assert t(-shifts[:, None, None]).abs().max() < (grid[1] - grid[0]) / 2
 
@@ -97,7 +96,7 @@ def test_the_posterior_mends_rough_warps_and_leaves_each_shape_where_it_was(clas
 def test_a_cautious_model_leaves_series_that_differ_by_noise_alone():
     grid = torch.linspace(-1, 1, 100)
     series = torch.sin(6 * grid) + smooth_noise(60, 1, 100) / 2
-    model = calibrated(series[:30], torch.zeros(30, dtype=torch.long))
+    model = calibrated(series[:30])
 
     def moved():
         return (model(series[30:])[1](grid[:, None])[..., 0] - grid).std(0).mean()
@@ -121,24 +120,23 @@ def test_a_copy_of_a_channel_is_no_further_evidence():
 
 
 def test_a_step_is_the_least_of_its_linear_problem():
-    posterior = calibrated(smooth_noise(12, 2, 128), torch.arange(12) % 2).posterior.double()
+    posterior = calibrated(smooth_noise(12, 2, 128)).posterior.double()
     posterior.stiffness.fill_(0.5)
     aligned, motion = smooth_noise(1, 2, 128).double(), torch.randn(1, 17).double() / 10
-    template = posterior.templates[1]
+    template = posterior.templates[0]
     slopes = torch.from_numpy(np.gradient(template.numpy(), 2 / 127, axis=1))
-    best, cost, _ = posterior._step(aligned, motion, 1)
+    best, cost, _ = posterior._step(aligned, motion, 0)
     best.requires_grad_()
     residual = aligned[0] - slopes * ((best - motion) @ posterior.basis) - template
-    prior = 0.5 * (best - posterior.offsets[1]).square() @ posterior.roughness
+    prior = 0.5 * (best - posterior.offsets[0]).square() @ posterior.roughness
     expected = (residual @ posterior.precision @ residual.T).trace() + prior
     torch.testing.assert_close(cost, expected)
     assert torch.autograd.grad(expected, best)[0].abs().max() < 1e-6
 
 
-@pytest.mark.parametrize("classes", [1, 2, 12])
-def test_constant_series_stay_as_they_are(classes):
+def test_constant_series_stay_as_they_are():
     series = torch.full((12, 2, 20), 3.0)
-    torch.testing.assert_close(calibrated(series, torch.arange(12) % classes)(series)[0], series)
+    torch.testing.assert_close(calibrated(series)(series)[0], series)
 
 
 @pytest.mark.parametrize("length", [256, 301, 5000])
@@ -176,7 +174,7 @@ def test_the_papers_misfit_is_the_variance_of_the_aligned_series():
 
 
 def test_a_series_is_aligned_alike_in_any_company():
-    model = calibrated(smooth_noise(12, 2, 30), torch.arange(12) % 3)
+    model = calibrated(smooth_noise(12, 2, 30))
     rng = np.random.default_rng(0)
     values = [rng.normal(size=(2, length)) for length in (30, 9, 300, 30)]
     values[3] *= 1000

@@ -239,6 +239,7 @@ def test_a_ucr_set_is_scored_on_its_test_split(real_data, tmp_path, no_report, c
         ("evaluate absent", "expected a run folder"),
         ("evaluate RUN --data table.csv", "expected 2 channels"),
         ("apply RUN --data table.csv --out table.csv --overwrite", "one of the inputs"),
+        ("train --preset cautious", "no labels with --preset cautious"),
         ("apply RUN --data table.csv --out x.png", "end in .csv or .npz"),
         ("apply RUN --length 1", "--length to be at least 4"),
         ("apply RUN --length 1000000000", "at most 100,000,000 values"),
