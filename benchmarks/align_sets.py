@@ -18,7 +18,7 @@ UNSEEN = (
     "Lightning7",
     "SyntheticControl",
 )
-"""The test splits of these had none. Their training splits chose the refinement."""
+"""These set no value. docs/align.md says what they did decide."""
 
 
 class Split(NamedTuple):

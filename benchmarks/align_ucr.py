@@ -25,7 +25,8 @@ from flowkit_examples.training.run import training_run
 
 NAME = "align_ucr"
 SEEDS = 3
-SHOWN = ("refined", "plain")
+SHOWN = {"labels": ("refined", "plain"), "no labels": ("cautious", "refined")}
+"""The default comes first."""
 RUNS: dict[str, dict[str, Any]] = {"labels": {}, "no labels": {"label_column": "none"}}
 
 
@@ -49,11 +50,13 @@ def scores(train: Split, test: Split) -> dict[str, float]:
     return {"accuracy": NearestCentroid().fit(*train).score(*test), "variance": float(variance)}
 
 
-def measure(name: str, seed: int, flags: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """Refinements play no part in training, so two presets share one run."""
-    model, result = trained(name, seed=seed, **flags), {}
-    for preset in SHOWN:
-        model.refinements = PRESETS[preset].model.refinements
+def measure(name: str, seed: int, run: str) -> dict[str, dict[str, float]]:
+    """Refinements play no part in training, so the presets share one run."""
+    model, result = trained(name, seed=seed, **RUNS[run]), {}
+    for preset in SHOWN[run]:
+        settings = PRESETS[preset].model
+        model.refinements = settings.refinements
+        model.posterior = model.posterior if settings.cautious else None
         result[preset] = scores(*(aligned(model, side) for side in splits(name)))
     return result
 
@@ -68,7 +71,7 @@ def tables() -> pages.Tables:
     def accuracies(name: str) -> list[np.ndarray]:
         others = ours[name]["none"], rivals[name]["dba"], rivals[name]["soft_dtw"]
         fixed = [np.array([other["accuracy"]]) for other in others]
-        return fixed + [seeds(name, run, preset) for run in RUNS for preset in SHOWN]
+        return fixed + [seeds(name, run, preset) for run in RUNS for preset in SHOWN[run]]
 
     def cell(values: np.ndarray) -> str:
         spread = f" ± {100 * values.std(ddof=1):.1f}" if len(values) > 1 else ""
@@ -83,10 +86,10 @@ def tables() -> pages.Tables:
         columns = zip(*map(accuracies, names), strict=True)
         rows += [[name, *map(cell, accuracies(name))] for name in names]
         rows.append([f"**mean of {title}**", *(cell(np.mean(column, 0)) for column in columns)])
-        left = (variance_left(names, run, preset) for run in RUNS for preset in SHOWN)
+        left = (variance_left(names, run, preset) for run in RUNS for preset in SHOWN[run])
         variances.append([title.replace("these", "the"), *left])
-    rows.append(["seeds", "", "", "", *[count] * (len(RUNS) * len(SHOWN))])
-    header = [f"{run}, `{preset}`" for run in RUNS for preset in SHOWN]
+    rows.append(["seeds", "", "", "", *[count] * sum(map(len, SHOWN.values()))])
+    header = [f"{run}, `{preset}`" for run in RUNS for preset in SHOWN[run]]
     return {
         ("align.md", "accuracy"): pages.markdown(
             ["set", "no alignment", "DBA", "soft-DTW", *header], rows
@@ -97,12 +100,15 @@ def tables() -> pages.Tables:
 
 def main() -> None:
     torch.set_num_threads(1)
-    settings = {"presets": {name: asdict(PRESETS[name]) for name in SHOWN}, "runs": RUNS}
+    settings = {
+        "presets": {name: asdict(PRESETS[name]) for shown in SHOWN.values() for name in shown},
+        "runs": RUNS,
+    }
     figures = pages.stored(NAME) if pages.is_stored(NAME) else {}
-    for seed, (run, flags), name in product(range(SEEDS), RUNS.items(), (*UNSEEN, *TUNING)):
+    for seed, run, name in product(range(SEEDS), RUNS, (*UNSEEN, *TUNING)):
         results = figures.setdefault(name, {"none": scores(*splits(name))}).setdefault(run, [])
         if len(results) == seed:
-            results.append(measure(name, seed, flags))
+            results.append(measure(name, seed, run))
             pages.store(NAME, settings, figures)
     pages.publish_all(tables())
 

@@ -1,18 +1,22 @@
 """Swaps of UTD-MHAD's skeletons and inertial data, for docs/voices.md.
 
-Run ``python -m benchmarks.builds [bones] [inertial]`` with ``FLOWKIT_DATA`` set.
+Run ``python -m benchmarks.builds [bones] [known] [inertial]`` with ``FLOWKIT_DATA`` set.
 """
 
 import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from benchmarks import pages
+from benchmarks.video_runs import Job, mean_scores
+from benchmarks.video_sets import judge_of, prepared
 from flowkit_examples import cnf_video, files
+from flowkit_examples.cnf_video.codecs.vectors import VectorCodec
+from flowkit_examples.cnf_video.scoring.evaluation import swap_scores
 from flowkit_examples.cnf_video.scoring.naive import SUMMARIES
 
 RUNS = Path("runs", "builds")
@@ -85,6 +89,23 @@ def bones() -> None:
     pages.store("builds/bones", {"new": NEW, "swaps": SWAPS, "steps": STEPS}, figures)
 
 
+def known() -> None:
+    """The flow of docs/video-results.md on people whom it saw, before and after closing."""
+    data, model = prepared("skeletons"), Job("skeletons", "seed-0").trained()
+    closing, rows = VectorCodec(model.codec.features), {}
+    closing.fit(data, cast(Any, None))  # Points have no stage to train.
+    for name, codec in ("the flow alone", model.codec), ("with the closing step", closing):
+        model.codec = codec
+        pairings = [
+            swap_scores(model, data, data.split.test, judge_of("skeletons"), seed)
+            for seed in range(3)
+        ]
+        factors = mean_scores(pairings)["factors"].values()
+        rows[name] = [100 * f[f"follows_{f['side']}"] for f in factors]
+    print(rows, flush=True)
+    pages.store("builds/known", {"seed": 0}, rows)
+
+
 def inertial() -> None:
     """What ``train --groups`` reports with the fourth trials held out, so the people are known."""
     parts, labels = recordings("inertial")
@@ -100,6 +121,7 @@ def inertial() -> None:
 def tables() -> pages.Tables:
     headers = {
         "bones": ["bones nearer the look's", "degrees from the motion"],
+        "known": ["who", "what"],
         "inertial": ["who", "what"],
     }
     return {
@@ -115,7 +137,7 @@ def tables() -> pages.Tables:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (bones, inertial)}
+    parts = {part.__name__: part for part in (bones, known, inertial)}
     for part in sys.argv[1:] or parts:
         parts[part]()
     pages.publish_all(tables())
