@@ -46,8 +46,8 @@ class SoundCodec(Standardizer):
         super().fit(data, run)
         clips = data.split.train
         seconds = int(data.lengths[clips].sum()) / (data.clips.fps or 1)
-        clips = clips[spread(len(clips), int(len(clips) * _MOST_SECONDS / seconds) + 1)].tolist()
-        recordings = itertools.groupby(clips, data.clips.sources.__getitem__)
+        clips = clips[spread(len(clips), int(len(clips) * _MOST_SECONDS / seconds) + 1)]
+        recordings = itertools.groupby(clips.tolist(), data.clips.sources.__getitem__)
         heard = (voice.voice_of(vocoder.analyse(*sound_of(data, [*c]))) for _, c in recordings)
         if voices := [part for part in heard if part.voiced.any()]:
             self.learn(voices, torch.Generator().manual_seed(run.seed_for("sounds")))
@@ -55,7 +55,7 @@ class SoundCodec(Standardizer):
     def learn(self, voices: list[Voice], generator: torch.Generator) -> None:
         """Cluster the speech of some recordings, in the band that all of them have."""
         points = min(v.envelope.shape[1] for v in voices)
-        windows = torch.cat([_windows(v.below(points))[v.level > 0] for v in voices])
+        windows = torch.cat([_windows(v.below(points))[torch.tensor(v.level) > 0] for v in voices])
         if not (count := min(_SOUNDS, len(windows) // _LEAST_FRAMES)):
             return
         keys, sounds = _keys(windows, windows), windows.new_zeros(count, *windows.shape[1:])
@@ -79,7 +79,7 @@ class SoundCodec(Standardizer):
         )
         expected = (-apart / 2).softmax(1) @ sounds[:, len(_REACH) // 2]
         average = voice.stretched(speech._replace(envelope=expected.numpy()), _stretch(pitch))
-        return average.envelope, missed / (whole + 1e-6) / _FAMILIAR
+        return average.envelope, float(missed / (whole + 1e-6) / _FAMILIAR)
 
 
 def _stretch(pitch: float) -> float:
