@@ -69,6 +69,7 @@ class ForecastFlow(SequenceFlow):
         innovations = Innovations(features, context_features, period, hidden_features, bounds)
         super().__init__(Chain([innovations]), features)
         self.context_features, self.period = context_features, period
+        self._reach = innovations.past.window
         self.transform.register_load_state_dict_pre_hook(complete_forecast)
 
     @property

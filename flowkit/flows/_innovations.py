@@ -13,6 +13,7 @@ from flowkit.flows._errors import Errors, Law
 from flowkit.flows._history import Past, Summary, Tracks, tracks
 from flowkit.flows._linear import Standardizing, units
 from flowkit.flows._predictor import Covariates, Predictor
+from flowkit.flows._stored import complete_window
 from flowkit.flows._support import Support
 
 # A Gaussian's deviation over its mean size. Draws no wider cannot feed the running scale's growth.
@@ -170,10 +171,7 @@ class Innovations(Standardizing):
         shape = (x.shape[0], self.past.window, x.shape[2])
         if state is None:
             return self.centre.expand(shape), x.new_full(shape, -1.0), *self.memory.start(x, None)
-        # A saved state may hold a shorter window, before which nothing was observed.
-        window = [
-            F.pad(part, (0, 0, max(0, shape[1] - part.shape[1]), 0), value=-1) for part in state[:2]
-        ]
+        window = [complete_window(part, shape[1]) for part in state[:2]]
         check_state_shapes(window, shape, shape)
         return *window, *self.memory.start(x, state[2:])
 

@@ -43,6 +43,12 @@ def complete_forecast(chain: Any, stored: Stored, prefix: str, *_: Any) -> None:
     stored.update({layer + name: value for name, value in added.items()})
 
 
+def complete_window(part: Tensor, frames: int) -> Tensor:
+    """A saved state may hold 14 periods and not 28. Nothing was observed before those."""
+    held = max(49, (frames + 3) // 2)
+    return F.pad(part, (0, 0, frames - held, 0), value=-1) if part.shape[1:-1] == (held,) else part
+
+
 def complete_prior(prior: Any, stored: Stored, prefix: str, *_: Any) -> None:
     """A prior of width 1 had no tails and no splines, which is what zero weights give."""
     chain = prior.flow.transform.transforms

@@ -14,6 +14,7 @@ from flowkit.flows._forecast import ForecastFlow
 _FRAMES, _WINDOW = 1024, 128  # In a batch, and in each of its rows.
 _HELD_FRAMES = 16 * _FRAMES  # More would cost more than the steps between validations.
 _FORECASTS = 128  # In a batch, of one feature each. A validation has six times as many.
+_RECALLED = 2**20  # The values of their pasts at a time, which a long period makes many.
 _WEIGHT = 4  # Forecasts that are 1% better are worth 0.04 nats a value.
 
 
@@ -47,11 +48,12 @@ class Windows:
             )
         self.ends, self.held = ends, (self.cuts < ends).nonzero()[:, 0]
         self.first_crps: Tensor | None = None
+        self.reach = flow._reach if isinstance(flow, ForecastFlow) else 0
 
     def judges_forecasts(self, horizon: int) -> bool:
         """With fewer than 30 to hold out, a flow would only learn its forecasts by heart."""
         values = (self.ends - self.cuts).sum() * self.x.shape[2]
-        return isinstance(self.flow, ForecastFlow) and 0 < 30 * horizon <= int(values)
+        return self.reach > 0 and 0 < 30 * horizon <= int(values)
 
     def training(self, horizon: int) -> Tensor:
         """The loss of a batch of windows, each around a random training frame."""
@@ -101,23 +103,31 @@ class Windows:
     def _forecasts(
         self, firsts: Tensor, ends: Tensor, count: int, horizon: int, rng: torch.Generator | None
     ) -> Tensor:
-        """The logarithm of each feature's CRPS over its first, from two draws a forecast."""
+        """The logarithm of each feature's CRPS over its first, of forecasts at random frames."""
         rows, frames = _draw(ends - firsts, math.ceil(count / self.x.shape[2]), rng)
-        starts = firsts[rows] + frames
-        x, context, real = self._take(rows, starts, horizon, starts, ends[rows])
+        most = max(1, _RECALLED // (self.reach * self.x.shape[2]))
+        places = torch.stack([rows, firsts[rows] + frames, ends[rows]]).split(most, 1)
+        total, values = torch.stack([self._crps(place, horizon, rng) for place in places]).sum(0)
+        crps = total / values.clamp(min=1)
+        self.first_crps = first = crps if self.first_crps is None else self.first_crps
+        # Rare counts are often forecast with no error. What began so has nothing to gain.
+        shares = (crps / first.where(first > 0, 1.0)).where(first > 0, 1.0)
+        return _WEIGHT * shares.clamp(min=1e-3).log().mean()
+
+    def _crps(self, place: Tensor, horizon: int, rng: torch.Generator | None) -> Tensor:
+        """Each feature's summed CRPS, from two draws a forecast, above its number of values."""
+        rows, starts, ends = place
+        x, context, real = self._take(rows, starts, horizon, starts, ends)
         state = self._state(rows, starts)
         one, two = self.flow.sample(horizon, context, state=state, num_samples=2, generator=rng)
         crps = ((one - x).abs() + (two - x).abs() - (one - two).abs()).where(real, 0.0)
-        crps = crps.sum((0, 1)) / (2 * real.sum((0, 1)).clamp(min=1))
-        log_crps = crps.where(crps > 0, 1.0).log().mean()
-        self.first_crps = log_crps if self.first_crps is None else self.first_crps
-        return _WEIGHT * (log_crps - self.first_crps)
+        return torch.stack([crps / 2, real]).sum((1, 2))
 
     def _state(self, rows: Tensor, starts: Tensor) -> State | None:
         """A forecast reads far back, and must learn with the past that it will have in use."""
         if not isinstance(self.flow, ForecastFlow):
             return None
-        frames = min(self.flow.transform.transforms[0].past.window, int(starts.max()) + 1)
+        frames = min(self.reach, int(starts.max()) + 1)
         return self.flow._recall(*self._take(rows, starts - frames, frames, 0 * starts, starts))
 
     def _take(

@@ -72,6 +72,34 @@ def test_the_last_stages_loss_follows_the_crps_of_counts_and_has_a_gradient():
     assert torch.autograd.grad(term, weights)[0][0, -2] > 0
 
 
+@pytest.mark.parametrize("last", [0, 1], ids=["no error", "few errors"])
+def test_worse_forecasts_of_rare_counts_never_validate_better(last):
+    x, flow = torch.zeros(1, 400, 1), ForecastFlow(1, hidden_features=4)
+    x[0, :300:25] = 1
+    flow.initialize(x)
+    data, terms = Windows(flow, x, None, None, None, 0.15, seeded()), {}
+    for bias in (6 * last, -9, 6, 9):
+        flow.transform.transforms[0].predictor.own.data[0, -2] = bias
+        terms[bias] = data.validation(2) - data.validation(0)
+    assert terms[-9] <= terms[6] + 1e-6 <= terms[9] + 2e-6
+
+
+def test_a_long_periods_forecasts_are_validated_in_parts(monkeypatch):
+    flow, x = ForecastFlow(1, period=2, hidden_features=4), torch.randn(1, 300, 1).cumsum(1)
+    flow.initialize(x)
+    data, sizes, sample = Windows(flow, x, None, None, None, 0.15, seeded()), [], flow.sample
+
+    def noiseless(*given, state, **options):
+        sizes.append(state[0][0].numel())
+        return sample(*given, state=state, **options, temperature=0)
+
+    monkeypatch.setattr(flow, "sample", noiseless)
+    whole = data.validation(2)
+    monkeypatch.setattr("flowkit.flows._windows._RECALLED", 20_000)
+    assert data.validation(2) == pytest.approx(whole, abs=1e-5)
+    assert max(sizes[1:]) <= 20_000 < sum(sizes[1:]) == sizes[0]
+
+
 @pytest.mark.slow
 def test_a_stage_of_forecasts_follows_those_of_the_likelihood_and_loses_nothing():
     x, flows, histories = torch.randn(2, 400, 1).cumsum(1), [], []

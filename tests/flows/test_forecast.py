@@ -256,6 +256,10 @@ X = torch.zeros(2, 5, 3)
             lambda f: f.sample(1, state=ForecastFlow(3, period=9).frame_log_prob(X)[1]),
             "same transform",
         ),
+        (
+            lambda f: ForecastFlow(3, period=9).sample(1, state=f.frame_log_prob(X)[1]),
+            r"got \[\(2, 49, 3\)",
+        ),
     ],
 )
 def test_bad_input_gets_a_clear_error(call, message):
