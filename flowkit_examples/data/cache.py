@@ -30,7 +30,7 @@ from flowkit_examples.errors import InputError
 from flowkit_examples.files import PARTIAL, atomic
 
 # Raise this whenever the same file and options would decode to other frames.
-_VERSION = 7
+_VERSION = 8
 _BLOCK_BYTES = 2**22
 
 Plan = dict[str, Any]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from flowkit_examples.data import listing, read_clips, read_images
+from flowkit_examples.data import listing, read_clips, read_frames, read_images
 from flowkit_examples.data.listing import natural_key
 from flowkit_examples.data.read.kinds import kind_of
 from flowkit_examples.errors import InputError
@@ -31,6 +31,20 @@ def test_frames_are_counted_as_numbers(tmp_path, monkeypatch, stems):
     assert read_images(folder).names == names
     monkeypatch.chdir(folder)
     assert read_clips(".").names == ["walk"]
+
+
+@pytest.mark.parametrize("name", ["walk.npy", "walk.mp4", "walk.png"])
+def test_a_folder_of_frames_may_be_named_like_a_file(tmp_path, name):
+    folder = write_frames(tmp_path / name, ["1.png", "2.png", "3.png"])
+    assert numbers(read_clips(folder)[0]) == numbers(read_clips(tmp_path)[0]) == [0, 1, 2]
+
+
+def test_deep_frames_find_their_white_after_a_first_one_of_bytes(tmp_path):
+    """A PNG optimiser stores a black frame with fewer bits."""
+    Image.new("L", (8, 8)).save(tmp_path / "0.png")
+    Image.new("I;16", (8, 8), 4095).save(tmp_path / "1.png")
+    assert read_clips(tmp_path)[0].flatten(1).amin(1).tolist() == [0, 255]
+    assert [frame.min() for *_, frame in read_frames(tmp_path)] == [0, 255]
 
 
 @given(st.lists(st.tuples(st.integers(0, 10**30), st.integers(0, 99)), unique=True, max_size=8))

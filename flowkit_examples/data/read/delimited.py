@@ -57,9 +57,8 @@ def read_text(path: Path, encoding: str) -> str:
     try:
         BYTES.check(path, path.stat().st_size)
         with _unpacked(path) as file:
-            content = b"".join(
-                islice(iter(partial(file.read, 2**14), b""), 1 + BYTES.most // 2**14)
-            )
+            blocks = iter(partial(file.read, 2**14), b"")
+            content = b"".join(islice(blocks, 1 + BYTES.most // 2**14))
         BYTES.check(path, len(content))
         if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             content, encoding = _sheet(path, content).encode(), "utf-8"

@@ -150,7 +150,7 @@ def read_frames(path: PathLike, fps: float = 25) -> Iterator[tuple[float, float,
     name, *others = reader.names
     if others:
         raise InputError(f"expected one recording in {found.path}, got {name} and more; name one")
-    clock, size, reader.framing = 0.0, None, Framing(suffix(name) in ARRAYS, {})
+    clock, size, reader.framing = 0.0, None, Framing(reader.suffix(name) in ARRAYS, {})
     with reading(found.path):
         whites = whites_of(reader.header(name).details, {})[0]
         for page in reader.pages(name, replace(reader.framing, whites=whites)):
@@ -206,24 +206,25 @@ class _Reader(cache.Reader):
     def stamp(self, name: str) -> object:
         return list(map(super().stamp, self.folders.get(name, [name])))
 
+    def suffix(self, name: str) -> str:
+        return "" if name in self.folders else suffix(name)
+
     def header(self, name: str) -> Header:
         headers = self._each(name, lambda kind, path: [kind.probe(path, self.framing)])
         if not (frames := self.folders.get(name)):
             return next(headers)
         check_no_gap(frames)
-        first = next(headers)
-        # Frames of more than 8 bits share one white, which takes a look at them all.
-        levels = first.details and tuple(own for h in (first, *headers) for own in h.details)
-        return Header(first.shape, len(frames), levels)
+        every = list(headers)  # Any frames of more than 8 bits share one white.
+        return Header(every[0].shape, len(frames), tuple(own for h in every for own in h.details))
 
     def probe(self, name: str) -> Header:
         header = self.header(name)
-        if suffix(name) in ARRAYS:
+        if self.suffix(name) in ARRAYS:
             return header
         FRAMES.check(self.root / name, header.frames)
         if self.framing.still:
             return header
-        if header.frames == 1 and suffix(name) in IMAGES:
+        if header.frames == 1 and self.suffix(name) in IMAGES:
             raise Damaged("a still image, not a video; give the folder that holds all the frames")
         return header._replace(shape=(3, *header.shape[1:]))
 
@@ -238,7 +239,7 @@ class _Reader(cache.Reader):
 
     def decode(self, name: str, out: Writer) -> None:
         framing = _settled(self.framing, out.plan)
-        if suffix(name) in ARRAYS:
+        if self.suffix(name) in ARRAYS:
             picture_arrays.decode(self.root / name, framing, out)
             return
         pages = self.pages(name, framing)
