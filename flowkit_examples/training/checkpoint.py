@@ -13,13 +13,8 @@ class Checkpoint:
     """Restores a stage as it was last saved, if it was, and saves it from then on."""
 
     def __init__(self, run: Run, stage: str, model: nn.Module, optimizer: Optimizer) -> None:
-        self.run, self.name, self.model, self.optimizer = (
-            run,
-            f"checkpoint-{stage}",
-            model,
-            optimizer,
-        )
-        self.step, self.time = 0, time.monotonic()
+        self.run, self.model, self.optimizer = run, model, optimizer
+        self.name, self.step, self.time = f"checkpoint-{stage}", 0, time.monotonic()
         self.best: dict[str, Tensor] = {}
         """The weights that have done best on the held-out items."""
         self.history = run.history[stage] = []
