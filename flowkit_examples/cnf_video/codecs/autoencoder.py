@@ -77,7 +77,8 @@ class NoisyAutoencoder(Codec):
             return (x,)
 
         held_out, rate = data.split.validation, settings.rate * run.options.learning_rate
-        watched = (data.some_frames(held_out),) if len(held_out) else None
+        # It cannot learn to draw new people, who would choose the blur of its first steps.
+        watched = (data.some_frames(held_out),) if len(held_out) and data.people != "new" else None
         size = settings.autoencoder_batch_size
         fit(
             self,
