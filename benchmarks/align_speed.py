@@ -15,7 +15,7 @@ import torch
 
 from benchmarks import pages
 from benchmarks.align_rivals import ITERATIONS, Rival
-from benchmarks.align_sets import UNSEEN, splits
+from benchmarks.align_sets import UNSEEN, folder, splits
 from benchmarks.align_ucr import trained
 from flowkit_examples.align import Aligner
 
@@ -50,7 +50,7 @@ def measure(name: str) -> dict[str, dict[str, float]]:
     (train, test), chosen = splits(name), pages.stored("align_rivals")[name]
     dba, soft = (Rival(chosen[key]["band"], chosen[key]["gamma"]) for key in ("dba", "soft_dtw"))
     start = time.process_time()
-    model = trained(name, steps=None if name in LEARNED else BRIEF_STEPS)
+    model = trained(folder(name), steps=None if name in LEARNED else BRIEF_STEPS)
     learning = {"flowkit": time.process_time() - start}
     for key, rival in (("dba", dba), ("soft_dtw", soft)) if name in LEARNED else ():
         learning[key] = seconds(partial(rival.barycentres, train, ITERATIONS))
@@ -88,7 +88,7 @@ def tables() -> pages.Tables:
 def main() -> None:
     torch.set_num_threads(1)
     numba.set_num_threads(1)
-    trained(LEARNED[0], steps=1)  # The first calls load or compile the kernels.
+    trained(folder(LEARNED[0]), steps=1)  # The first calls load or compile the kernels.
     for rival in Rival(0.1), Rival(0.1, 1.0):
         rival.barycentres(splits(LEARNED[0])[0], 1)
     settings = {"batch": BATCH, "repeats": REPEATS, "brief_steps": BRIEF_STEPS}

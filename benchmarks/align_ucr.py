@@ -30,10 +30,10 @@ SHOWN = {"labels": ("refined", "plain"), "no labels": ("cautious", "refined")}
 RUNS: dict[str, dict[str, Any]] = {"labels": {}, "no labels": {"label_column": "none"}}
 
 
-def trained(name: str, **flags: Any) -> Aligner:
+def trained(path: Path, **flags: Any) -> Aligner:
     """What ``flowkit-align train`` learns from a set's training split, without its report."""
     with TemporaryDirectory() as out:
-        options = Train(data=str(folder(name)), out=Path(out), **flags)
+        options = Train(data=str(path), out=Path(out), **flags)
         with training_run(options, ALIGN.name) as run:
             data = ALIGN.read(run)
             run.recipe = ALIGN.configure(run, data)
@@ -52,7 +52,7 @@ def scores(train: Split, test: Split) -> dict[str, float]:
 
 def measure(name: str, seed: int, run: str) -> dict[str, dict[str, float]]:
     """Refinements play no part in training, so the presets share one run."""
-    model, result = trained(name, seed=seed, **RUNS[run]), {}
+    model, result = trained(folder(name), seed=seed, **RUNS[run]), {}
     for preset in SHOWN[run]:
         settings = PRESETS[preset].model
         model.refinements = settings.refinements
