@@ -72,8 +72,8 @@ def clip(path, step=1):
 
 
 @torch.no_grad()
-def swaps(model, look, motion, framed=lambda x: x):
-    """Each row's swap, written and read again. The rivals are told the look's framing."""
+def swaps(model, look, whole, motion, framed=lambda x: x):
+    """Each row's swap, written and read again. The look is a frame of the clip ``whole``."""
     pairing = Footage(motion).paired_with([framed(look)])
     made = {
         "untrained": Carrier(pairing)(motion),
@@ -83,7 +83,7 @@ def swaps(model, look, motion, framed=lambda x: x):
         small = [resized(x, (model.size,) * 2)[None] for x in (look, motion)]
         codes = model.encode(small[0])[0], model.encode(small[1])[1]
         made["trained"] = Carrier(pairing, model.retoucher)(motion)
-        made["decoded"] = framed(model.decode(*codes, look=look)[0])
+        made["decoded"] = framed(model.decode(*codes, look=whole[None])[0])
         made["redrawn"] = framed(resized(model.decode(*codes)[0], look.shape[2:]))
     with tempfile.TemporaryDirectory() as folder:
         for name, frames in made.items():
@@ -129,7 +129,8 @@ def faces():
     for count, (look, motion) in enumerate(pairs):
         picture = clips[look][7 * count % 25, None]  # Its mouth may be open or shut.
         new = {person(look), person(motion)} <= set(FACES["test"])
-        for name, frames in swaps(model if new else None, picture, clips[motion], photograph):
+        given = picture, clips[look], clips[motion], photograph
+        for name, frames in swaps(model if new else None, *given):
             made.append(
                 (name, look, motion, detail(frames) / detail(photograph(picture)), to_bytes(frames))
             )
@@ -164,12 +165,10 @@ def signs(side="test"):
     pairs = [*itertools.permutations(own, 2)] * 2
     clips, details = [], defaultdict(list)
     for count, (a, b) in enumerate(pairs):
-        look, motion = (
-            clip(own[a][5 * count % len(own[a])])[:1],
-            clip(own[b][7 * count % len(own[b])], 5),
-        )
+        whole = clip(own[a][5 * count % len(own[a])], 5)
+        look, motion = whole[:1], clip(own[b][7 * count % len(own[b])], 5)
         clips += [("motion", to_bytes(motion)), ("still", to_bytes(look))]
-        for name, frames in swaps(model, look, motion):
+        for name, frames in swaps(model, look, whole, motion):
             clips.append((name, to_bytes(frames)))
             details[name].append(detail(frames) / detail(look))
     distances, poses = defaultdict(float), map(arms, judged([x for _, x in clips], "pose"))

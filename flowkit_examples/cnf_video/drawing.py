@@ -1,17 +1,19 @@
 """``flowkit-video swap`` and ``sample``, which make new clips."""
 
+from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from flowkit_examples.cnf_video import export, signals
-from flowkit_examples.cnf_video.carry.footage import looks_in, picture_in, recordings_in
-from flowkit_examples.cnf_video.carry.pairing import middle_of
-from flowkit_examples.cnf_video.carry.pixels import shrunk
+from flowkit_examples.cnf_video.carry.footage import Footage, looks_in, picture_in, recordings_in
+from flowkit_examples.cnf_video.carry.pixels import resized, shrunk
+from flowkit_examples.cnf_video.carry.replay import middle_of
 from flowkit_examples.cnf_video.data import Batch, Dataset
 from flowkit_examples.cnf_video.plots import Viewer
 from flowkit_examples.cnf_video.recipe import Train
@@ -26,7 +28,7 @@ from flowkit_examples.training.options import Count, flag, given
 
 _MAX_FRAMES_DRAWN = 20_000
 _MAX_STEPS_WRITTEN = 1_000_000
-_LARGEST_SAMPLE, _MAX_PIXELS_SAMPLED = 384, 2**27
+_LARGEST_SAMPLE, _MAX_PIXELS_SAMPLED, _REPLAYED = 384, 2**27, 200
 
 
 class _Chosen(NamedTuple):
@@ -199,17 +201,17 @@ class Swap(_Draws):
         return self.real(own or self.data, None if whole else self.length(), role)
 
 
-def _pictures(chosen: _Chosen, frames: int) -> Tensor:
-    """The first frame of each clip's recording: at its own size if it is a video, within reason."""
-    first, sources = chosen.batch[0][:, 0], [chosen.data.clips.sources[i] for i in chosen.clips]
-    if chosen.flags.crop != "center" or any(suffix(name) not in VIDEOS for name in sources):
-        return first
-    root = listed(chosen.flags.data).root
-    side = min(_LARGEST_SAMPLE, int((_MAX_PIXELS_SAMPLED / frames) ** 0.5))
-    own = [shrunk(looks_in(root / name, most=1)[0], side) for name in sources]
-    if len({picture.shape for picture in own}) > 1:
-        own = [middle_of(x, torch.Size([side] * 2))[0] for x in own]
-    return torch.cat(own) if first.shape[1] == 3 else torch.cat(own).mean(1, keepdim=True)
+def _footage(chosen: _Chosen, clip: int, side: int) -> Tensor:
+    """The frames of a clip's recording around it. A video's are at its own size, up to ``side``."""
+    data, flags, clips = chosen.data, chosen.flags, cast(Clips, chosen.data.clips)
+    source, most = clips.sources[clip], max(_REPLAYED, clips.lengths[clip])
+    end = clips.starts[clip] + most
+    if flags.crop != "center" or suffix(source) not in VIDEOS:
+        own = torch.tensor([i for i, name in enumerate(clips.sources) if name == source])
+        return data.frames(data.frame_indices(own)[:end][-most:])
+    video = Footage(listed(flags.data).root / source).at_rate(flags.fps)
+    frames = torch.cat([*deque((shrunk(x, side) for x in islice(video, end)), most)])
+    return frames if clips.shape[0] == 3 else frames.mean(1, keepdim=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,7 +234,7 @@ class Sample(_Draws):
         generator = torch.Generator().manual_seed(self.seed % 2**64)
         static = model.sample_static(self.side, generator=generator)
         dynamic = model.sample_dynamic(self.side, self.length(), generator=generator)
-        lengths, fps, timed_as, look = None, self.trained.fps, None, None
+        lengths, fps, timed_as = None, self.trained.fps, None
         if keep != "nothing":
             frames = self.length() if keep == "dynamic" else model.config.frames
             chosen = self.real(self.data, frames, "From")
@@ -244,17 +246,28 @@ class Sample(_Draws):
                 dynamic, lengths, timed_as = real_dynamic, real_lengths, chosen
             else:
                 static = real_static
-                total = self.side * (frames + self.length())
-                look = _pictures(chosen, total)[rows] if model.retoucher else None
             if keep == "past":
                 common = x.shape[1] if real_lengths is None else int(real_lengths.min())
                 dynamic = model.forecast(
                     real_dynamic[:, :common], self.length(), generator=generator
                 )
-        decoded = model.decode(static, dynamic, lengths=lengths, look=look)
+        if model.retoucher and keep in ("static", "past") and isinstance(chosen.data.clips, Clips):
+            decoded = self._replayed(chosen, rows, static, dynamic)
+        else:
+            decoded = model.decode(static, dynamic, lengths=lengths)
         if self.as_data:
             self.write_data(out, decoded[0], timed_as)
             return
         viewer = Viewer(model, fps or model.config.fps)
         clips = viewer.draw((decoded, lengths))
         print(f"Wrote {viewer.save(out, pictures.tile(clips[None]))}")
+
+    def _replayed(self, chosen: _Chosen, rows: Tensor, static: Tensor, dynamic: Tensor) -> Tensor:
+        side = min(_LARGEST_SAMPLE, int((_MAX_PIXELS_SAMPLED / dynamic.shape[:2].numel()) ** 0.5))
+        made = [
+            self.model.decode(f[None], moves[None], look=_footage(chosen, clip, side)[None])[0]
+            for clip, f, moves in zip(chosen.clips[rows].tolist(), static, dynamic, strict=True)
+        ]
+        if len({x.shape for x in made}) > 1:
+            made = [resized(middle_of(x, (1, 1)), (side, side)) for x in made]
+        return torch.stack(made)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flowkit.flows import frame_mask
-from flowkit_examples.cnf_video.carry.carrier import Carrier
-from flowkit_examples.cnf_video.carry.pairing import Pairing, middle_of
+from flowkit_examples.cnf_video.carry.replay import MOST_FRAMES, replayed
 from flowkit_examples.cnf_video.carry.retoucher import Retoucher
 from flowkit_examples.cnf_video.codecs.autoencoder import WarpingAutoencoder
 from flowkit_examples.cnf_video.data import axes_of
@@ -96,17 +95,15 @@ class VideoModel(nn.Module):
     ) -> Tensor:
         """Make videos from static codes ``(B, F)`` and dynamic codes ``(B, T, D)``.
 
-        With ``look``, real pictures ``(B, C, H, W)`` or clips ``(B, T, C, H, W)`` of any size, the
-        videos are their own pixels, moved as the drawn frames move. They carry no gradient.
+        With ``look``, real pictures ``(B, C, H, W)`` or unpadded clips ``(B, T, C, H, W)`` of any
+        size, the videos are their own pixels. For each drawn frame, the nearest of a clip's first
+        1,000 is warped the rest of the way. These carry no gradient.
         """
         drawn = _each_frame(self.codec.decode, self.codes.decode(static, dynamic, lengths), lengths)
-        return drawn if look is None else self._carried(look, static, drawn, lengths)
+        return drawn if look is None else self._carried(look, drawn, lengths)
 
     @torch.no_grad()
-    def _carried(
-        self, look: Tensor, static: Tensor, drawn: Tensor, lengths: Tensor | None
-    ) -> Tensor:
-        """Each look is paired with the model's own drawing of it, so nothing needs matching."""
+    def _carried(self, look: Tensor, drawn: Tensor, lengths: Tensor | None) -> Tensor:
         looks = look[:, None] if look.ndim == 4 else look
         if drawn.ndim != 5 or looks.ndim != 5 or looks.shape[::2][:2] != drawn.shape[::2][:2]:
             raise ValueError(
@@ -117,18 +114,16 @@ class VideoModel(nn.Module):
             raise ValueError(
                 f"expected a look of floats in [0, 1], got {look.dtype}; divide it by 255"
             )
-        small, g = middle_of(looks.flatten(0, 1).cpu().float(), drawn.shape[3:])
-        references = self.decode(
-            static, self.encode(small.unflatten(0, looks.shape[:2]).to(drawn))[1]
-        )
+
+        def redraw(frames: Tensor) -> Tensor:
+            latents = self._latents(frames[None].to(drawn), None)
+            return _each_frame(self.codec.decode, latents, None)[0].cpu().float()
+
         real = frame_mask(drawn, lengths)
         videos = looks.new_zeros(*real.shape, *looks.shape[2:])
         for row in real.any(1).nonzero()[:, 0].tolist():
-            frames = drawn[row, real[row]]
-            best = (references[row] - frames.mean(0)).square().sum((1, 2, 3)).argmin()
-            pair = (x[row, best, None].cpu().float() for x in (references, looks))
-            carrier = Carrier(Pairing(next(pair), next(pair), g), self.retoucher)
-            videos[row, : len(frames)] = torch.cat([*map(carrier, frames.cpu().float().split(16))])
+            frames, own = (x.cpu().float() for x in (drawn[row, real[row]], looks[row]))
+            videos[row, : len(frames)] = replayed(frames, own[:MOST_FRAMES], redraw)
         return videos
 
     def perspective(self, videos: Tensor, *, lengths: Tensor | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """A look or a motion as a swap takes it, from a file, a folder or memory."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -50,6 +51,14 @@ class Footage:
         else:
             for count, row in enumerate(self._rows(), 1):
                 yield count / FPS, _floats(row)
+
+    def at_rate(self, fps: float | None) -> Iterator[Tensor]:
+        """The frame that is on screen so many times a second, or with None each frame once."""
+        shown = 0
+        for count, (end, frame) in enumerate(self, 1):
+            due = math.ceil(end * fps - 1e-3) if fps else count
+            yield from itertools.repeat(frame, due - shown)
+            shown = due
 
     def _rows(self) -> Iterable[Tensor]:
         if not is_path(self.source):

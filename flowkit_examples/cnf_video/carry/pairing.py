@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from flowkit.spatial import AffineMatrix, Diffeomorphism, warp
+from flowkit.spatial import Diffeomorphism
 from flowkit_examples.cnf_video.carry import matching
 from flowkit_examples.cnf_video.carry.parts import Parts, figures
 from flowkit_examples.cnf_video.carry.pixels import SIDE, blurred, coloured, grid, shrunk
@@ -72,10 +72,3 @@ def cut(frames: Tensor, window: Window) -> Tensor:
         round(x * n) for x, n in zip(window, 2 * frames.shape[:1:-1], strict=True)
     )
     return coloured(shrunk(frames[..., top:bottom, left:right]))
-
-
-def middle_of(pictures: Tensor, shape: torch.Size) -> tuple[Tensor, Diffeomorphism]:
-    """The largest middle part of this shape, and the map from it to the pictures."""
-    scales = (torch.tensor(shape[::-1]) - 1) / (torch.tensor(pictures.shape[:1:-1]) - 1)
-    g = AffineMatrix()((torch.eye(2, 3) * (scales / scales.max() - 1)[:, None]).view(1, 6))
-    return warp(pictures, g.inv, size=shape, antialias=True), g

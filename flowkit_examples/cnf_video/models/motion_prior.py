@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowkit.flows import LSTMFlow, frame_mask
@@ -42,6 +43,8 @@ class MotionPrior(WhitePrior):
     # The chance that a frame has nothing to do with its past. Without it, the frames after an odd
     # one, and every frame of an unfamiliar motion, would score as badly as the odd one itself.
     FRESH_START = 1e-4
+    # Four standard deviations of the norm of a standard normal.
+    MARGIN = 2.8
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -66,4 +69,8 @@ class MotionPrior(WhitePrior):
         heat = torch.where(times < 2, 1.0, self.TEMPERATURE)[:, None].to(past.dtype)
         _, state = self.flow.frame_log_prob(past)
         future = self.flow.sample(frames, state=state, temperature=heat, generator=generator)
+        # Beyond the length of its clips the flow may drift to where no λ lies, and frames melt.
+        norms = F.pad(past[:, -1:].norm(dim=2, keepdim=True), (0, 0, 0, 1)).amax(1, keepdim=True)
+        most = norms.clamp(min=past.shape[2] ** 0.5 + self.MARGIN)
+        future = future * (most / future.norm(dim=2, keepdim=True)).clamp(max=1)
         return torch.cat([past, future], 1)
