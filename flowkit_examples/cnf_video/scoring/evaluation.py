@@ -38,6 +38,7 @@ def all_scores(
     judge = judge_for(judged, judge_steps, folder, device) if data.factors else None
     scores: dict[str, Any] = {"held_out": data.split.held_out, "people": data.people}
     scores |= swap_scores(model, data, judged.split.test, judge, seed)
+    scores["redraws"] = not (model.retoucher or data.kind == "audio")
     if model.retoucher:
         scores["carried"] = {"error": model.retoucher.errors(data, data.split.test, seed)}
         if judge:

@@ -44,10 +44,13 @@ def score_tables(scores: dict[str, Any]) -> Iterator[Table]:
         )
     if progress := scores.get("progress"):
         stuck = progress["nearer_look"] <= 0.5 or progress["change"] < _LEAST_CHANGE
+        what, advice = "swaps", "Or swap without the run."
+        if not scores["redraws"]:
+            what, advice = "clips drawn from the codes", "A swap of two files does not use them."
         yield (
-            "Warning: swaps do not move towards their look" if stuck else "Towards the look, %",
-            "Measured without labels, on swaps between test clips. If either figure is too low, "
-            "train on more people, name them with --groups, or swap without the run.",
+            f"Warning: {what} do not move towards their look" if stuck else "Towards the look, %",
+            "Measured without labels, by exchanging the codes of test clips. If either figure is "
+            f"too low, train on more people, or name them with --groups. {advice}",
             [
                 ["measure", "value", "needs over"],
                 ["swaps whose f is nearer the look's", _percent(progress["nearer_look"]), 50],
