@@ -6,8 +6,9 @@ Run ``python -m benchmarks.builds [bones] [known] [inertial]`` with ``FLOWKIT_DA
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -93,9 +94,13 @@ def known() -> None:
     """The flow of docs/video-results.md on people whom it saw, before and after closing."""
     data, model = prepared("skeletons"), Job("skeletons", "seed-0").trained()
     closing, rows = VectorCodec(model.codec.features), {}
-    closing.fit(data, cast(Any, None))  # Points have no stage to train.
-    for name, codec in ("the flow alone", model.codec), ("with the closing step", closing):
-        model.codec = codec
+    closing.initialize(data.some_frames(data.split.train))
+    for name, codec, step in (
+        ("the flow alone", model.codec, ()),
+        ("finished as points", closing, data.clips.step_shape),
+        ("finished as a table's 60 columns", closing, ()),
+    ):
+        model.codec, model.config = codec, replace(model.config, step_shape=step)
         pairings = [
             swap_scores(model, data, data.split.test, judge_of("skeletons"), seed)
             for seed in range(3)

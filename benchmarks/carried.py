@@ -197,7 +197,7 @@ def depth():
     test = data.split.test[new[data.split.test]]
     data.split = Split(*(side[~new[side]] for side in data.split))
     retoucher, out = Retoucher(data.clips.shape), RUNS / "depth" / "retoucher"
-    with training_run(Train(out=out, resume=out.exists()), "video") as run:
+    with training_run(Train(out=out, resume=out.exists()), "retoucher") as run:
         run.write_config(model={}, data=data.facts())
         retoucher.fit(data, PRESETS["recordings"]["video"].retoucher_steps, run)
     generator, looks, motions = torch.Generator().manual_seed(0), [], test.repeat(2)

@@ -100,7 +100,7 @@ class Job:
 def _codec(name: str, config: ModelConfig) -> tuple[Path, dict[str, Any]]:
     """The folder and weights of a codec that every job with the same recipe for it shares."""
     out = RUNS / name / f"codec-{files.checksum(repr(config.recipe.codec).encode()):08x}"
-    with training_run(Train(out=out, resume=out.exists(), device=DEVICE), APPLICATION) as run:
+    with training_run(Train(out=out, resume=out.exists(), device=DEVICE), "codec") as run:
         run.write_config(model={}, data=prepared(name).facts())
         model = VideoModel(config)
         model.codec.fit(prepared(name), run)

@@ -200,15 +200,15 @@ def minute() -> None:
     RUNS.mkdir(parents=True, exist_ok=True)
     soundfile.write(source, np.concatenate(parts), 44100)
     swap = _ravdess_ways()["trained"]
-    began = time.perf_counter(), time.process_time()
+    began = time.perf_counter()
     swap(actors["18"][::7], source, out)
-    spent = time.perf_counter() - began[0], time.process_time() - began[1]
+    spent = time.perf_counter() - began
     ends = np.cumsum([*map(len, parts)]) * judges.RATE // 44100
-    print(f"{ends[-1] / judges.RATE:.0f} s of speech in {spent[0]:.1f} s, {spent[1]:.1f} s of CPU")
-    said, rows = [*map(_sentence, actors["17"])], {}
-    for name, path in ("the source", source), ("trained", out):
-        rows[name] = {"words": judges.words(np.split(judges.samples(path), ends[:-1]), said)}
-    pages.store("voices/minute", {"sentences": len(said)}, rows)
+    said, row = [*map(_sentence, actors["17"])], {"seconds of speech": ends[-1] / judges.RATE}
+    row["seconds to swap"] = spent
+    for name, path in ("words in the source", source), ("in the swap", out):
+        row[name] = 100 * judges.words(np.split(judges.samples(path), ends[:-1]), said)
+    pages.store("voices/minute", {"threads": torch.get_num_threads()}, row)
 
 
 def tables() -> pages.Tables:
@@ -225,8 +225,9 @@ def tables() -> pages.Tables:
         "pitch": "semitones from the look",
         "room": "the look's, in a room",
     }
-    found = pages.stored("voices/ravdess")
+    found, long = pages.stored("voices/ravdess"), pages.stored("voices/minute")
     return {
+        ("voices.md", "minute"): pages.markdown([*long], [[f"{x:.1f}" for x in long.values()]]),
         ("voices.md", "ravdess"): table(found["swaps"], sides | further),
         ("voices.md", "codes"): table(
             {"equal error rate": found["codes"]}, {"f": "from f", "λ": "from λ"}

@@ -11,6 +11,7 @@ import torch
 from flowkit_examples import cnf_video
 from flowkit_examples.cnf_video.codecs import vocoder, voice
 from flowkit_examples.cnf_video.codecs.sounds import SoundCodec
+from flowkit_examples.cnf_video.codecs.vectors import VectorCodec
 from flowkit_examples.cnf_video.scoring.tables import score_tables
 from flowkit_examples.errors import InputError
 from tests.cnf_video.clips import command
@@ -211,6 +212,28 @@ def test_a_run_of_points_takes_their_shape_animates_them_and_gives_new_bones(tmp
     assert (tmp_path / "run" / "points.gif").is_file()
     swap = cnf_video.swap(arm([2.0, 0.5, 1.0], 20), arms[0], model=model)
     assert swap.diff(dim=1).norm(dim=2).mean(0).tolist() == pytest.approx([2, 0.5, 1], abs=0.05)
+
+
+def test_a_taller_person_takes_longer_steps():
+    walk = np.linspace(0, 3, 45, dtype="f4")[:, None, None] * np.array([1, 0], "f4")
+    motion = arm([1.0, 1.0, 1.0], 1, 45) + walk
+    swap = cnf_video.swap(arm([1.5, 1.5, 1.5], 0), motion).numpy()
+    ways = [x[-1].mean(0) - x[0].mean(0) for x in (swap, motion)]
+    assert ways[0] == pytest.approx(1.5 * ways[1], rel=0.05)
+
+
+@pytest.mark.parametrize("width, same_action", [(20, False), (20, True), (1, True)])
+def test_a_swap_of_vectors_is_finished_with_the_looks_build_and_not_its_action(width, same_action):
+    build, first, second = torch.randn(3, width) * torch.tensor([[0.3], [2], [2]])
+    away_from_rest = torch.linspace(-2, 5, 40)[:, None].sin().clamp(min=0)
+    motion = away_from_rest * first
+    look = build + away_from_rest * (first if same_action else second)
+    codec, truth = VectorCodec(width), build + motion
+    codec.initialize(torch.cat([look, motion]))
+    finished = codec.finish([look], motion, motion, 0)
+    assert (finished - truth).norm() < 0.3 * (motion - truth).norm()
+    nearly = motion + 0.9 * build
+    assert torch.equal(codec.finish([look], motion, nearly, 0), nearly)
 
 
 def test_the_summary_warns_of_swaps_that_do_nothing(tmp_path):

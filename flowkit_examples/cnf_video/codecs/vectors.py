@@ -4,20 +4,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from flowkit.flows import OwnStatistics, frame_mask
+from flowkit.flows import OwnStatistics
 from flowkit_examples.cnf_video.codecs.base import Standardizer
-from flowkit_examples.cnf_video.data import Dataset, spread
-from flowkit_examples.cnf_video.segments import Latents, Segments
-from flowkit_examples.training.loop import Loss, Stage
-from flowkit_examples.training.networks import mlp
-from flowkit_examples.training.run import Run
+from flowkit_examples.cnf_video.data import spread
 
 _POSES, _DISTANCES_AT_ONCE, _MAJORISATIONS = 512, 2**22, 8
-_STEPS = 400
-# In units of the data's variance. Frames that tell who it is vary little, and by chance.
-_FLOOR = 0.3
+_COMPARED, _NEAR, _SAME = 1024, 0.3, 0.4
+# The share of the way to the look that the flow may leave. The frames of points match more exactly.
+_LEFT, _LEFT_OF_POINTS = 0.5, 0.75
 
 
 def carry(looks: list[Tensor], motion: Tensor, axes: int) -> Tensor:
@@ -58,8 +54,9 @@ def retarget(look: Tensor, motion: Tensor, axes: int, poses: Tensor | None = Non
         return y
 
     shapes = torch.cat([fitted(part) for part in points.split(_DISTANCES_AT_ONCE // own.numel())])
-    centres = points.mean(1, keepdim=True)  # A taller person takes longer steps.
-    places = centres[0] + (centres - centres[0]) * (weights * ratio).sum() / weights.sum()
+    centres = points.mean(1, keepdim=True)
+    taller = ((weights * ratio).triu(1).sum() / weights.triu(1).sum()).nan_to_num(1)
+    places = centres[0] + taller * (centres - centres[0])  # A taller person takes longer steps.
     return (shapes + places).flatten(1).to(motion.dtype)
 
 
@@ -74,34 +71,19 @@ def _distances(frames: Tensor, axes: int) -> tuple[Tensor, Tensor]:
     return apart.mean(0), apart.std(0, correction=0)
 
 
-class TellingFrames(nn.Module):
-    """Weighs a recording's frames, so that their mean says who it is and not what they do.
+def _do_the_same(a: Tensor, b: Tensor) -> bool:
+    """Whether, with equal means, each frame of two recordings has a near one in the other."""
+    apart = torch.cdist(a - a.mean(0), b - b.mean(0)).square()
+    return bool(apart.amin(0).mean() + apart.amin(1).mean() < _SAME * apart.mean())
 
-    All count equally at the start. It is trained to match two recordings of one person, who is
-    made up by shifting both alike.
-    """
 
-    def __init__(self, features: int) -> None:
-        super().__init__()
-        self.net = mlp(2 * features + 2, 64, 64, 1)
-        for parameter in self.net[-1].parameters():
-            nn.init.zeros_(parameter)
-
-    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        real = frame_mask(x, lengths)
-        speed = x.diff(dim=1, prepend=x[:, :1]).abs()
-        times = torch.arange(x.shape[1], device=x.device)
-        ends = torch.stack([times.expand_as(real), real.sum(1, keepdim=True) - 1 - times], 2)
-        inputs = torch.cat([x, (speed + 0.01).log() / 2, (-ends.clamp(min=0) / 8).exp()], 2)
-        return self.net(inputs.to(x.dtype))[..., 0].masked_fill(~real, -torch.inf).softmax(1)
-
-    def loss(
-        self, x: Tensor, lengths: Tensor | None, *, progress: float, generator: torch.Generator
-    ) -> Loss:
-        """The second half of the batch has the people of the first."""
-        first, second = (self(x, lengths)[..., None] * x).sum(1).chunk(2)
-        error = -(-4 * torch.cdist(first, second)).log_softmax(1).diagonal()
-        return Loss(error.mean(), contrast=error)
+def _difference(a: Tensor, b: Tensor) -> Tensor:
+    """Between two people. If they do other things, it is taken where they are nearest: at rest."""
+    if _do_the_same(a, b):
+        return a.mean(0) - b.mean(0)
+    apart = torch.cdist(a, b).square()
+    pairs = (-apart / (_NEAR * apart.min() + 1e-9)).flatten().softmax(0).view_as(apart)
+    return pairs.sum(1) @ a - pairs.sum(0) @ b
 
 
 class VectorCodec(Standardizer):
@@ -112,41 +94,31 @@ class VectorCodec(Standardizer):
 
     def __init__(self, features: int) -> None:
         super().__init__(features)
-        self.telling = TellingFrames(features)
         self.register_buffer("poses", torch.zeros(_POSES, features))
 
-    def fit(self, data: Dataset, run: Run) -> None:
-        super().fit(data, run)
-        frames = data.some_frames(data.split.train)
+    def initialize(self, frames: Tensor) -> None:
+        super().initialize(frames)
         self.poses.copy_(frames[torch.arange(_POSES) * len(frames) // _POSES])
-        if data.axes:
-            return
-        fitted, held_out = (
-            Segments.of(data.map_frames(self.encode, clips), data, clips, 16)
-            if len(clips)
-            else None
-            for clips in data.split[:2]
-        )
-        assert fitted is not None
-        stage = Stage("build", min(run.options.steps or _STEPS, _STEPS), 24, 5e-3)
-        Latents(fitted, held_out).fit(self.telling, _pairs, stage, run)
 
     def finish(self, looks: list[Tensor], motion: Tensor, drawn: Tensor, axes: int) -> Tensor:
-        """Finish ``drawn``, the flow's swap, which knows only the people that it trained on."""
-        if axes:
-            return retarget(torch.cat(looks), drawn, axes, self.poses)
-        layer = OwnStatistics(self.features)
+        """Finish ``drawn``, the flow's swap, which knows only the people that it trained on.
 
-        def statistics(recordings: list[Tensor]) -> Tensor:
-            parts = [self.encode(frames)[None] for frames in recordings]
-            weights = torch.cat([self.telling(part) for part in parts], 1)
-            return layer.statistics(torch.cat(parts, 1), weights=weights, floor=_FLOOR)
+        A swap that has come most of the way is left alone, since a closed form costs some action.
+        """
 
-        target, before, after = statistics(looks), statistics([motion]), statistics([drawn])
-        way, left = ((target - start)[0, : self.features].norm() for start in (before, after))
-        if left < way / 2:
+        def compared(x: Tensor) -> Tensor:
+            if not axes:
+                return self.encode(x[spread(len(x), _COMPARED)])
+            points = x[spread(len(x), _COMPARED)].unflatten(1, (-1, axes))
+            return (points - points.mean(1, keepdim=True)).flatten(1)
+
+        theirs, before, after = map(compared, (look := torch.cat(looks), motion, drawn))
+        way, left = _difference(theirs, before), _difference(theirs, after)
+        if left.norm() < (_LEFT_OF_POINTS if axes else _LEFT) * way.norm():
             return drawn
-        return self.decode(layer.transport(self.encode(drawn)[None], after, target)[0])
+        if axes:
+            return retarget(look, drawn, axes, self.poses)
+        return carry(looks, drawn, 0) if _do_the_same(theirs, after) else drawn + self.scale * left
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,20 +127,3 @@ class Settings:
 
     def build(self, shape: tuple[int, ...]) -> VectorCodec:
         return VectorCodec(shape[0])
-
-
-def _pairs(segments: Segments, clips: Tensor, generator: torch.Generator) -> tuple:
-    """Each clip, and then for each another of its group; without groups, its other half."""
-    if segments.groups is None:
-        x, lengths = segments.batch(clips)
-        half = (frame_mask(x, lengths).sum(1) / 2).ceil().long()
-        later = (frame_mask(x, lengths).sum(1) - half)[:, None] + torch.arange(x.shape[1])
-        x = torch.cat([x, x.take_along_dim(later.clamp(max=x.shape[1] - 1)[..., None], 1)])
-        lengths = half.repeat(2)
-    else:
-        same = (segments.groups[clips, None] == segments.groups).float()
-        x, lengths = segments.batch(
-            torch.cat([clips, same.multinomial(1, generator=generator)[:, 0]])
-        )
-    shift = 0.1 * torch.randn(len(clips), 1, x.shape[2], generator=generator)
-    return x + shift.repeat(2, 1, 1), lengths
