@@ -107,7 +107,8 @@ def most_like(frames: Tensor, look: Tensor, g: Diffeomorphism, figure: Tensor) -
     window = middle[..., None, None] + reach.max().clamp(0.25, 1) * places
     both = read_at(torch.cat([steady, warp(look, g.inv, size=frames.shape[2:])]), window)
     features = F.normalize(patch_features(both, _DETAIL))
-    weights = features[:-1].var(0, correction=0).sum(0).flatten()
+    # The few patches that change most must decide, since the others differ by who it is.
+    weights = features[:-1].var(0, correction=0).sum(0).flatten() ** 4
     return int((likeness(features[:-1], features[-1:]) @ weights).argmax())
 
 
