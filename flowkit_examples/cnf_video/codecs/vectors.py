@@ -11,7 +11,7 @@ from flowkit_examples.cnf_video.codecs.base import Standardizer
 from flowkit_examples.cnf_video.data import spread
 
 _POSES, _DISTANCES_AT_ONCE, _MAJORISATIONS = 512, 2**22, 8
-_COMPARED, _NEAR, _SAME = 1024, 0.3, 0.4
+_COMPARED, _NEAR, _SAME, _KNOWN = 1024, 0.3, 0.4, 0.85
 # The share of the way to the look that the flow may leave. The frames of points match more exactly.
 _LEFT, _LEFT_OF_POINTS = 0.5, 0.75
 
@@ -100,10 +100,18 @@ class VectorCodec(Standardizer):
         super().initialize(frames)
         self.poses.copy_(frames[torch.arange(_POSES) * len(frames) // _POSES])
 
+    def _knows(self, frames: Tensor) -> bool:
+        """Whether some frame lies nearer to a pose of training than those do to one another."""
+        x, poses = map(
+            self.encode, (frames[spread(len(frames), _COMPARED)], self.poses.unique(dim=0))
+        )
+        usual = torch.cdist(poses, poses).fill_diagonal_(torch.inf).amin(1).median()
+        return bool(torch.cdist(x, poses).min() < _KNOWN * usual)
+
     def finish(self, looks: list[Tensor], motion: Tensor, drawn: Tensor, axes: int) -> Tensor:
         """Finish ``drawn``, the flow's swap, which knows only the people that it trained on.
 
-        A swap that has come most of the way is left alone, since a closed form costs some action.
+        One between such people that has come far is left alone: a closed form costs some action.
         """
 
         def compared(x: Tensor) -> Tensor:
@@ -114,7 +122,8 @@ class VectorCodec(Standardizer):
 
         theirs, before, after = map(compared, (look := torch.cat(looks), motion, drawn))
         way, left = _difference(theirs, before), _difference(theirs, after)
-        if left.norm() < (_LEFT_OF_POINTS if axes else _LEFT) * way.norm():
+        near = left.norm() < (_LEFT_OF_POINTS if axes else _LEFT) * way.norm()
+        if near and self._knows(look) and self._knows(motion):
             return drawn
         if axes:
             return retarget(look, drawn, axes, self.poses)
