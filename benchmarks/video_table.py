@@ -66,10 +66,7 @@ def swap_table(data: str) -> str:
     if data == "skeletons":
         title = "[25 lines of the library](static-dynamic.md), no labels"
         rows.append(row(title, follows(stored(video_guide.RESULT)), None))
-    missing = ["not measured"] * len(follows(whole))
-    rows.append(
-        ["`--preset paper`", *(swap_cells(job) if (job := paper(data)).is_stored() else missing)]
-    )
+    rows.append(["`--preset paper`", *swap_cells(paper(data))])
     for model, title in BASELINES.items():
         job = baseline(data, model)
         weights = f"KL × {job.flags['static_kl']}, {job.flags['dynamic_kl']}"
