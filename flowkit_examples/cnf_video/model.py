@@ -105,7 +105,8 @@ class VideoModel(nn.Module):
     @torch.no_grad()
     def _carried(self, look: Tensor, drawn: Tensor, lengths: Tensor | None) -> Tensor:
         looks = look[:, None] if look.ndim == 4 else look
-        if drawn.ndim != 5 or looks.ndim != 5 or looks.shape[::2][:2] != drawn.shape[::2][:2]:
+        fits = drawn.ndim == looks.ndim == 5 and looks.shape[::2][:2] == drawn.shape[::2][:2]
+        if not fits or 0 in looks.shape[1:]:
             raise ValueError(
                 f"expected a look of shape (B, C, H, W) or (B, T, C, H, W) for videos of shape "
                 f"{tuple(drawn.shape)}, got {tuple(look.shape)}"

@@ -276,5 +276,7 @@ def test_a_run_carries_pixels_in_swaps_samples_and_its_report(dino, people, tmp_
     carried = model.decode(static, dynamic, look=look, lengths=torch.tensor([1]))
     assert (carried[:, 0] - look).abs().max() < 0.02
     assert not carried[:, 1].any()
+    with pytest.raises(ValueError, match="expected a look of shape"):
+        model.decode(static, dynamic, look=look[:, None][:, :0])
     with pytest.raises(ValueError, match="floats in"):
         model.decode(static, dynamic, look=(255 * look).byte())
