@@ -102,9 +102,8 @@ class VectorCodec(Standardizer):
 
     def _knows(self, frames: Tensor) -> bool:
         """Whether some frame lies nearer to a pose of training than those do to one another."""
-        x, poses = map(
-            self.encode, (frames[spread(len(frames), _COMPARED)], self.poses.unique(dim=0))
-        )
+        x = self.encode(frames[spread(len(frames), _COMPARED)])
+        poses = self.encode(self.poses.unique(dim=0))
         usual = torch.cdist(poses, poses).fill_diagonal_(torch.inf).amin(1).median()
         return bool(torch.cdist(x, poses).min() < _KNOWN * usual)
 
