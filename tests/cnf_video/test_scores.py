@@ -115,8 +115,9 @@ def test_a_judge_near_chance_gets_a_warning_in_place_of_scores():
     scores = swap_scores(cheat, data, torch.arange(COUNT), lambda x, _: [torch.randn(len(x), 6)])
     colour = scores["factors"]["colour"]
     assert colour["follows_static"] is colour["naive"] is None
-    scores |= {"elbo_per_frame": 0, "round_trip": 0, "held_out": False}
+    scores |= {"elbo_per_frame": 0, "round_trip": 0, "held_out": False, "redraws": False}
     printed = format_tables(score_tables(scores))
+    assert "clips drawn from the codes do not move" in printed
     assert "Warning" in printed and "follows f" not in printed
 
 
