@@ -30,7 +30,9 @@ def test_a_transform_comes_back_as_it_was(family, through):
     for original in t, t.inv @ t[0] @ t[0]:
         loaded = through(original)
         assert type(loaded) is type(original)
-        assert_close(loaded.with_logdet(points), original.with_logdet(points), atol=0, rtol=0)
+        # matmul rounds differently for an operand that requires grad, as only the original may.
+        got, expected = (x.detach().with_logdet(points) for x in (loaded, original))
+        assert_close(got, expected, atol=0, rtol=0)
 
 
 def test_a_chain_keeps_its_dtype():
