@@ -114,7 +114,7 @@ def finite_rows(values: Tensor, message: str) -> Tensor:
     """`checked_rows`, for rows that hold NaN or infinity."""
     if is_readable(values) and math.isfinite(values.detach().sum().item()):
         return values
-    return checked_rows(values, values.isfinite().flatten(1).all(1), message)
+    return checked_rows(values, values.isfinite().all(tuple(range(1, values.ndim))), message)
 
 
 def largest(values: Tensor) -> float:
