@@ -9,6 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 
+def is_exporting() -> bool:
+    # Under torch.compile, PyTorch 2.11 takes the function for true, and only its flag is right.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def check_sizes(minimum: int, **sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, Integral) or size < minimum:

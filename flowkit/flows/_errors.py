@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.special import log_ndtr
 
 from flowkit.flows._base import Call, Frames, Layer, State
+from flowkit.flows._checks import is_exporting
 from flowkit.flows._conditioners import MAX_LOG_SCALE, bounded
 from flowkit.flows._support import Cells
 
@@ -94,7 +95,7 @@ class Errors(nn.Module):
         gain = _GAIN * min(1.0, 8 / len(eye))  # A wide row's many entries move together.
         diagonal = bounded(_GAIN * self.factor.diagonal()).exp()
         whiten = diagonal[:, None] * (eye + gain * self.factor.tril(-1))
-        if not torch.compiler.is_exporting():
+        if not is_exporting():
             colour = torch.linalg.solve_triangular(whiten, eye, upper=False)
             return Law(scale, widest, whiten, colour)
         colour = eye / diagonal  # ONNX has no solver. Newton's steps end exactly on a triangle.

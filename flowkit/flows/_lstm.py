@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from flowkit.flows._checks import is_exporting
 from flowkit.flows._lstm_kernels import lstm, native_lstm
 
 _SATURATED = 1e4  # Added to a gate's input, it makes the gate exactly 0 or 1.
@@ -38,8 +39,7 @@ class LSTM(nn.Module):
             weights[0] = torch.cat([weights[0], torch.cat([shut, -shut, 0 * shut, 0 * shut])], 1)
             x = torch.cat([x, (~mask[..., None]).to(x.dtype)], -1)
         # An export keeps PyTorch's own operator, which ONNX knows. torch.compile would unroll it.
-        exporting = torch.compiler.is_exporting()
-        run = lstm if torch.compiler.is_compiling() and not exporting else native_lstm
+        run = lstm if torch.compiler.is_compiling() and not is_exporting() else native_lstm
         y, c = run(x.transpose(0, 1), h, c, weights)[:2]
         if mask is None:
             return y.transpose(0, 1), (y[-1].clone(), c)

@@ -35,14 +35,10 @@ def without_tf32() -> Iterator[None]:
     """Keep cuDNN's LSTM from rounding to TF32, which the stepwise inverse does not do."""
     # The lock keeps one thread from taking another's value for the user's, and restoring that.
     with _SETTINGS, ExitStack() as undo:
-        rnn: Any = getattr(cudnn, "rnn", None)
-        if not hasattr(rnn, "fp32_precision"):  # Before torch 2.9.
-            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-            cudnn.allow_tf32 = False
         # By default the RNNs' setting follows its parent's, and once set, it never does so again.
-        owners: tuple[Any, ...] = cudnn, rnn
+        owners: tuple[Any, ...] = cudnn, cudnn.rnn
         for owner in owners:
-            if getattr(rnn, "fp32_precision", None) == "tf32":
+            if owners[-1].fp32_precision == "tf32":
                 undo.callback(_restore, owner, owner.fp32_precision)
                 owner.fp32_precision = "ieee"
         yield

@@ -232,8 +232,6 @@ for owner, value in [(torch.backends, "none"), (torch.backends, "tf32"), (cudnn,
         assert cudnn.rnn.fp32_precision == "ieee"
     assert settings() == before, (owner, value)
 """
-    if not hasattr(torch.backends, "fp32_precision"):
-        pytest.skip("needs torch 2.9")
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
