@@ -35,10 +35,11 @@ def without_tf32() -> Iterator[None]:
     """Keep cuDNN's LSTM from rounding to TF32, which the stepwise inverse does not do."""
     # The lock keeps one thread from taking another's value for the user's, and restoring that.
     with _SETTINGS, ExitStack() as undo:
+        rnn: Any = cudnn.rnn
         # By default the RNNs' setting follows its parent's, and once set, it never does so again.
-        owners: tuple[Any, ...] = cudnn, cudnn.rnn
+        owners: tuple[Any, ...] = cudnn, rnn
         for owner in owners:
-            if owners[-1].fp32_precision == "tf32":
+            if rnn.fp32_precision == "tf32":
                 undo.callback(_restore, owner, owner.fp32_precision)
                 owner.fp32_precision = "ieee"
         yield
